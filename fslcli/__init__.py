@@ -1,0 +1,36 @@
+"""Few-shot image classification. Each `fsl` command is a thin call of one of these functions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fslcli.errors import UserError
+
+if TYPE_CHECKING:
+    from fslcli.stages.adapt import adapt
+    from fslcli.stages.benchmark import benchmark
+    from fslcli.stages.extract_features import extract_features
+    from fslcli.stages.import_file import import_file
+    from fslcli.stages.inspect import inspect
+    from fslcli.stages.plot import plot
+    from fslcli.stages.pretrain import pretrain
+    from fslcli.stages.pseudolabel import pseudolabel
+
+__version__ = "0.1.0"
+__all__ = [
+    "UserError",
+    "adapt",
+    "benchmark",
+    "extract_features",
+    "import_file",
+    "inspect",
+    "plot",
+    "pretrain",
+    "pseudolabel",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # A stage loads on first use, which keeps `fsl --help` quick.
+    if name not in __all__:
+        raise AttributeError(f"module 'fslcli' has no attribute {name!r}")
+    return getattr(import_module(f"fslcli.stages.{name}"), name)

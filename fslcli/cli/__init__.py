@@ -1,0 +1,83 @@
+"""The command line: one module a command, from flags to a stage. Nothing heavy is imported until a command runs."""
+
+import errno
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import fslcli
+from fslcli.cli import adapt, benchmark, extract_features, import_file, inspect, plot, pretrain, pseudolabel
+from fslcli.errors import UserError
+
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for name, module in {
+    "pretrain": pretrain,
+    "extract-features": extract_features,
+    "pseudolabel": pseudolabel,
+    "adapt": adapt,
+    "benchmark": benchmark,
+    "import": import_file,
+    "inspect": inspect,
+    "plot": plot,
+}.items():
+    app.command(name)(module.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fsl {fslcli.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Fast few-shot image classification. A stage prints the path of its file, so stages chain in pipes.
+
+    Example: fsl pretrain | fsl adapt --method firth --shot 1 | fsl benchmark
+    """
+
+
+def _explain(error: Exception) -> str | None:
+    from fslcli.runtime.memory import is_out_of_memory
+
+    if isinstance(error, UserError):
+        return str(error)
+    if is_out_of_memory(error):
+        return (
+            "Out of memory. Lower the batch with --set: batch for pretrain, ft.batch for lpftfb, or student.base_batch "
+            "and student.support_batch for felmi and labelhalluc. These change the result, so fsl does not lower them."
+        )
+    if isinstance(error, OSError) and error.errno:
+        where = f"{error.filename}: " if error.filename else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return f"{where}{error.strerror}. Earlier files are intact. Free some space and run the same command again."
+        if error.errno in (errno.EACCES, errno.EROFS, errno.EPERM):
+            return f"{where}{error.strerror}. Mend its permissions, or choose another place with --workspace or -o."
+        return f"{where}{error.strerror}."
+    return None
+
+
+def main() -> None:
+    try:
+        try:
+            app(prog_name="fsl")
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        sys.exit(141)
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        from fslcli.report.text import printable
+
+        print("Error: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+import fslcli
+from fslcli.cli import options as o
+
+
+def command(
+    source: Annotated[Path | None, Argument(help="A backbone file; else the one piped in, or the workspace's.")] = None,
+    backbone: o.Backbone = None,
+    dataset: o.Dataset = None,
+    data: o.Data = None,
+    download: o.Download = False,
+    assignments: o.Set = None,
+    config: o.Config = None,
+    show_config: o.ShowConfig = False,
+    output: o.Output = None,
+    workspace: o.Workspace = None,
+    force: o.Force = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+) -> None:
+    """Compute a backbone's features of its own data set, or across domains of another.
+
+    Example: fsl pretrain | fsl extract-features --dataset digits
+    """
+    from fslcli.settings.base import build
+    from fslcli.settings.images import ExtractSettings
+
+    given = o.overrides(assignments, config)
+    if show_config:
+        return o.emit_settings(build(ExtractSettings, given))
+    run = o.running(workspace, output, force, device, precision)
+    source = o.one_input(source, unless=backbone)
+    return o.emit_path(
+        fslcli.extract_features(
+            source, backbone=backbone, dataset=dataset, data=data, download=download, settings=given, **run
+        )
+    )

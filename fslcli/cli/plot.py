@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fslcli
+from fslcli.cli import options as o
+
+KINDS = (
+    "training (backbones); classes (images, features); entropy, neighbours (labels); "
+    "confusion, tsne, accuracy, differences, sweep (results)."
+)
+
+
+def command(
+    files: Annotated[
+        list[Path] | None, Argument(help="Files of fsl's; else those piped in, or the workspace's.")
+    ] = None,
+    kind: Annotated[str | None, Option(help=KINDS, show_default="by the files")] = None,
+    episode: Annotated[int, Option(help="The episode that tsne, entropy and neighbours show, from 0.")] = 0,
+    output: o.Output = None,
+    workspace: o.Workspace = None,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+) -> None:
+    """Draw a figure as PNG, SVG or PDF, and print its path.
+
+    Example: fsl adapt --method felmi --episodes 1 | fsl plot --kind tsne -o tsne.png
+    """
+    run = o.running(workspace, output, False, device, precision)
+    o.emit_path(fslcli.plot(o.inputs(files), kind=kind, episode=episode, **run))

@@ -1,0 +1,56 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fslcli
+from fslcli.cli import options as o
+
+
+def command(
+    source: Annotated[
+        Path | None, Argument(help="Features or a backbone; else the file piped in, or the workspace's.")
+    ] = None,
+    csv: Annotated[Path | None, Option(help="Also write an episode's soft labels and entropies here.")] = None,
+    csv_episode: Annotated[int, Option(help="Which episode, from 0.")] = 0,
+    backbone: o.Backbone = None,
+    dataset: o.Dataset = None,
+    data: o.Data = None,
+    download: o.Download = False,
+    way: o.Way = None,
+    shot: o.Shot = None,
+    queries: o.Queries = None,
+    episodes: o.Episodes = None,
+    split: o.Split = None,
+    seed: o.Seed = None,
+    assignments: o.Set = None,
+    config: o.Config = None,
+    show_config: o.ShowConfig = False,
+    output: o.Output = None,
+    workspace: o.Workspace = None,
+    force: o.Force = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+) -> None:
+    """Fit each episode's teacher, which labels the base images for labelhalluc and felmi.
+
+    Example: fsl pseudolabel --way 5 --shot 5 --episodes 20 | fsl adapt --method felmi
+    """
+    from fslcli.settings.episodes import episode_flags
+    from fslcli.stages.configuration import method_settings
+
+    given = o.overrides(assignments, config) | episode_flags(way, shot, queries, episodes, split, seed)
+    if show_config:
+        return o.emit_settings(method_settings(None, source, dataset, backbone, "paper", given, workspace))
+    path = fslcli.pseudolabel(
+        o.one_input(source, unless=backbone),
+        backbone=backbone,
+        dataset=dataset,
+        data=data,
+        download=download,
+        settings=given,
+        csv=csv,
+        csv_episode=csv_episode,
+        **o.running(workspace, output, force, device, precision),
+    )
+    return o.emit_path(path)

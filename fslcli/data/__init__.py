@@ -1,0 +1,1 @@
+"""Data set readers, image decoding, augmentation and episodes."""

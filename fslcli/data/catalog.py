@@ -1,0 +1,58 @@
+"""The data sets that have a name, and their published splits."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from fslcli.data.folders import as_text
+from fslcli.errors import unknown
+from fslcli.settings.images import SPLITS
+
+
+@dataclass(frozen=True)
+class Known:
+    spellings: tuple[str, ...]
+    """In lower case, without punctuation. A folder whose name starts with one may hold the set."""
+    images: tuple[int, ...] = ()
+    """The published number of images in each split."""
+
+
+CATALOG = {
+    "glyphs": Known(("glyphs",)),
+    "digits": Known(("digits",)),
+    "cifar-fs": Known(("cifarfs", "cifar100"), (38_400, 9_600, 12_000)),
+    "fc100": Known(("fc100", "fewshotcifar100", "cifar100"), (36_000, 12_000, 12_000)),
+    "mini": Known(("mini", "miniimagenet"), (38_400, 9_600, 12_000)),
+    "tiered": Known(("tiered", "tieredimagenet"), (448_695, 124_261, 206_209)),
+    "cub": Known(("cub", "cub200", "cub2002011"), (5_885, 2_950, 2_953)),
+    "omniglot": Known(("omniglot",), (82_240, 13_760, 33_840)),
+}
+EMBEDDED = ("glyphs", "digits")
+
+
+def plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name)).lower()
+
+
+def identify(dataset: str | Path) -> tuple[str, Path | None]:
+    """The set's name, and its path if it is the user's own. A name wins over a folder; `./mini` is the folder."""
+    if isinstance(dataset, str) and "/" not in dataset and "\\" not in dataset:
+        names = [name for name, known in CATALOG.items() if plain(dataset) in known.spellings]
+        if len(names) == 1:
+            return names[0], None
+    path = Path(dataset).expanduser()
+    if not path.exists():
+        raise unknown("data set or folder", str(dataset), CATALOG)
+    return as_text(path.resolve().name), path.resolve()
+
+
+@cache
+def published_splits(name: str) -> dict[str, str]:
+    """Each class's split, for the sets whose split is a list of names."""
+    resource = files("fslcli.data") / "splits" / f"{name}.json"
+    if name not in CATALOG or not resource.is_file():
+        return {}
+    lists = json.loads(resource.read_text())
+    return {each: split for split in SPLITS for each in lists[split]}

@@ -1,0 +1,21 @@
+"""The error for mistakes in a call or its input, and the wording that its messages share."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message gives the cause and the remedy."""
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """List the first few items and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def unknown(what: str, name: str, known: Collection[str]) -> UserError:
+    close = [each for each in known if each.endswith(f".{name}")] or get_close_matches(name, known, n=1)
+    hint = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {some(known, 60)}."
+    return UserError(f"Unknown {what} '{name}'. {hint}")

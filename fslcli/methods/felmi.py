@@ -1,0 +1,102 @@
+"""FeLMi (Roy et al. 2022): Label Hallucination with an entropy filter and hard feature mixup. Inductive.
+
+FeLMi has no public code. docs/methods.md says where this is our reading of its supplement.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fslcli.methods.labelhalluc import LabelHallucination, support_copies
+from fslcli.methods.task import Task, unit
+from fslcli.methods.teacher import entropy, kept
+from fslcli.settings.methods import FelmiSettings, Mixup
+
+
+@dataclass(frozen=True)
+class Mixes:
+    anchors: np.ndarray
+    """The base rows that take part."""
+    features: Tensor
+    """[source, feature]: the pretrained features of the support copies, then of the anchors."""
+    shares: Tensor
+    """[mix, source]: how much of each source a mix holds."""
+    labels: Tensor
+    """[mix, class]"""
+
+
+def _partners(first: np.ndarray, classes: np.ndarray, pairing: str, random: np.random.Generator) -> np.ndarray:
+    """For each of `first`, another support copy. Only the lone copy of a class is paired with itself."""
+    order = np.argsort(classes, kind="stable")
+    sizes = np.bincount(classes)
+    size, start, place = sizes[classes[first]], (sizes.cumsum() - sizes)[classes[first]], order.argsort()[first]
+    if pairing == "within":
+        return order[start + (place - start + 1 + random.integers(np.maximum(size - 1, 1))) % size]
+    if pairing == "across":
+        return order[(start + size + random.integers(len(classes) - size)) % len(classes)]
+    return order[(place + random.integers(1, len(classes), len(first))) % len(classes)]
+
+
+def choose_mixes(task: Task, repeated: np.ndarray, logits: Tensor, settings: Mixup) -> Mixes:
+    """Draw twice `count` mixes of the support copies `repeated` and the surest base images, and keep half."""
+    assert task.teacher and task.base
+    random, drawn = task.chance.generator("mixes"), 2 * settings.count
+    from_base = {"both": settings.count, "base": drawn, "novel": 0}[settings.kinds]
+    anchors = entropy(logits.T).topk(min(settings.anchors, len(logits)) if from_base else 0, largest=False).indices
+    copies = task.tensor(repeated)
+    features = torch.cat([task.support[0, copies], task.base.features[anchors]])
+    labels = torch.cat([task.one_hot[copies], logits[anchors].softmax(1)])
+
+    first = random.integers(len(repeated), size=drawn)
+    second = _partners(first, task.classes[repeated], settings.pairing, random)
+    share = random.beta(settings.alpha, settings.alpha, drawn)
+    if from_base:
+        second[:from_base] = len(repeated) + random.integers(len(anchors), size=from_base)
+        if settings.base_weight == "uniform":
+            share[:from_base] = random.uniform(0, settings.base_high, from_base)
+        else:
+            share[:from_base] = random.beta(settings.base_alpha, settings.base_alpha, from_base)
+    table = np.zeros((drawn, len(features)), np.float32)
+    table[np.arange(drawn), first] = 1 - share
+    table[np.arange(drawn), second] += share
+    shares = task.tensor(table)
+
+    if settings.hard:
+        top = task.teacher((shares @ features)[None])[0].softmax(1).topk(2).values
+        chosen = (top[:, 0] - top[:, 1]).topk(settings.count, largest=False).indices
+    else:
+        chosen = task.tensor(random.permutation(drawn)[: settings.count])
+    return Mixes(anchors.cpu().numpy(), features, shares[chosen], shares[chosen] @ labels)
+
+
+class Felmi(LabelHallucination):
+    settings: FelmiSettings
+    mixes: Mixes | None = None
+    """The latest episode's."""
+
+    def prepare(self, task: Task, logits: Tensor) -> tuple[np.ndarray, Tensor, tuple[Tensor, ...]]:
+        assert task.base and task.base.images
+        mixup = self.settings.mixup
+        _, further, constants = super().prepare(task, logits)
+        pool = np.flatnonzero(kept(entropy(logits.T), self.settings.filter, self.settings.student.base_batch).cpu())
+        if mixup.kinds != "none":
+            self.mixes = choose_mixes(task, support_copies(task, self.settings), logits, mixup)
+            constants = self.mixes.features, self.mixes.shares, self.mixes.labels
+            if mixup.features == "live":
+                further = task.base.images.take(self.mixes.anchors)
+        return pool, further, constants
+
+    def extra_loss(self, features: Tensor, copies: Tensor, *constants: Tensor) -> Tensor | float:
+        if not constants:
+            return 0.0
+        sources, shares, labels = constants
+        if self.settings.mixup.features == "live":
+            # A support image that is not in this batch, as when the set is larger than one, keeps its frozen features.
+            support = sources[: len(sources) - len(features) + len(copies)].index_copy(
+                0, copies, features[: len(copies)]
+            )
+            sources = torch.cat([support, features[len(copies) :]])
+        return self.settings.mixup.weight * F.cross_entropy(self.head(unit(shares @ sources)), labels)

@@ -1,0 +1,76 @@
+"""LP-FT-FB: a Firth probe, then fine-tuning from it under an inverse Firth loss. Inductive by default.
+
+`lpft` has both lambdas 0, and `finetune` has no probing epochs.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fslcli.methods import cosine
+from fslcli.methods.dc import calibrate
+from fslcli.methods.fine_tuning import Objective, early_modules, freeze, weight_layers
+from fslcli.methods.task import Head, Task
+from fslcli.models.encoder import Encoder
+from fslcli.models.heads import CosineLayer
+from fslcli.models.losses import firth_loss
+from fslcli.settings.methods import LpftSettings
+
+
+class Lpftfb(Objective):
+    settings: LpftSettings
+    rate_setting = "ft.lr"
+
+    def __init__(self, student: Encoder, ways: int, settings: LpftSettings) -> None:
+        super().__init__(student, ways, settings)
+        self.hidden = nn.Linear(student.dimension, student.dimension, bias=False) if settings.lp.head == "mlp" else None
+        self.head = CosineLayer(student.dimension, ways)
+        self.early = early_modules(student, settings.ft.frozen_share)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        self.student.requires_grad_(False)
+        for layer in weight_layers(self.student):
+            layer.weight.requires_grad_(True)
+        freeze(self.early)
+        return torch.optim.SGD(
+            [each for each in self.parameters() if each.requires_grad], self.settings.ft.lr, fused=True
+        )
+
+    def start(self, task: Task) -> tuple[int, Iterable[tuple[Tensor, ...]]]:
+        assert task.images is not None
+        probe, ft = cosine.train(task, self.settings.lp), self.settings.ft
+        self.head.direction.copy_(probe.direction[0])
+        self.head.gain.copy_(probe.gain[0])
+        if self.hidden and probe.hidden is not None:
+            self.hidden.weight.copy_(probe.hidden[0])
+        self.student.train(ft.batch_statistics)
+        freeze(self.early)
+
+        images, labels = task.images, task.tensor(task.classes)
+        orders = task.tensor(task.chance.generator("fine-tuning").random((ft.epochs, len(labels))).argsort(1))
+        batches = ((images[rows], labels[rows]) for order in orders for rows in order.split(ft.batch))
+        return ft.epochs * math.ceil(len(labels) / ft.batch), batches
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        images, labels = batch
+        features = self.student(self.student.clean(images))
+        logits = self.head(self.hidden(features).relu() if self.hidden else features)
+        return firth_loss(logits, labels, self.settings.ft.firth)
+
+    def finish(self, task: Task) -> Head:
+        if self.settings.calibrate:
+            assert task.images is not None
+            return calibrate(replace(task, support=self.embed(task.images)[None]), self.settings.dc)
+        hidden = self.hidden.weight.detach()[None].clone() if self.hidden else None
+        return cosine.CosineProbe(self.head.direction[None], self.head.gain[None], hidden).head()
+
+    @torch.no_grad()
+    def embed(self, images: Tensor, views: int = 1) -> Tensor:
+        if not self.settings.ft.batch_statistics:
+            return super().embed(images, views)
+        for module in self.student.modules():
+            module.training = isinstance(module, nn.BatchNorm2d) and module not in self.early
+        return self.student(self.student.clean(images))

@@ -1,0 +1,97 @@
+"""A backbone with its preprocessing: uint8 images in, float32 features out."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fslcli.data.augment import resample
+from fslcli.errors import UserError, some
+from fslcli.models import pretrained
+from fslcli.models.conv4 import Conv4
+from fslcli.models.resnet12 import ResNet12
+from fslcli.models.wrn28 import WideResNet28
+from fslcli.runtime.device import Runtime
+from fslcli.settings.images import BackboneSpec
+
+NETWORKS = {"resnet12": ResNet12, "wrn28": WideResNet28, "conv4": Conv4}
+CPU_BATCH_PIXELS, CUDA_BATCH_PIXELS = 2**16, 2**22
+"""Pixels in a forward pass. On a CPU, a small batch keeps the activations in cache."""
+_VIEW_SHIFTS = ((0, 0), (-1, -1), (1, 1), (-1, 1), (1, -1))
+
+
+class Encoder(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: BackboneSpec, runtime: Runtime, weights: Mapping[str, np.ndarray] | None = None) -> None:
+        """Without weights, our architectures start at random and timm's are downloaded."""
+        super().__init__()
+        self.spec, self.runtime = spec, runtime
+        if spec.name in NETWORKS:
+            self.network: nn.Module = NETWORKS[spec.name](spec.width, spec.size, spec.dropout)
+        else:
+            self.network = pretrained.create(spec, download=weights is None)
+        if weights is not None:
+            self._load(weights)
+        self.dimension = int(getattr(self.network, "head_hidden_size", self.network.num_features))  # type: ignore[arg-type]
+        self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        self.to(runtime.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+
+    def _load(self, weights: Mapping[str, np.ndarray]) -> None:
+        own = self.network.state_dict()
+        problems = [f"{name} is missing" for name in own if name not in weights and "num_batches_tracked" not in name]
+        problems += [f"{name} is not part of it" for name in weights if name not in own]
+        problems += [
+            f"{name} has the shape {weights[name].shape}, not {tuple(tensor.shape)}"
+            for name, tensor in own.items()
+            if name in weights and weights[name].shape != tensor.shape
+        ]
+        if problems:
+            raise UserError(f"The weights do not fit {self.spec.name}: {some(problems, 3)}.")
+        self.network.load_state_dict(own | {name: torch.from_numpy(array) for name, array in weights.items()})
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return {name: tensor.cpu().numpy().copy(order="C") for name, tensor in self.network.state_dict().items()}
+
+    def pixels(self, images: Tensor) -> Tensor:
+        """uint8 [image, height, width, 3] to [image, 3, side, side] in 0 to 1."""
+        pixels = images.permute(0, 3, 1, 2).float().div_(255)
+        if pixels.shape[-1] != self.spec.side:
+            pixels = F.interpolate(pixels, self.spec.side, mode="bicubic", antialias=True).clamp_(0, 1)
+        return pixels
+
+    def clean(self, images: Tensor) -> Tensor:
+        margin, size = (self.spec.side - self.spec.size) // 2, self.spec.size
+        return self.pixels(images)[..., margin : margin + size, margin : margin + size]
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        ordered = pixels.flip(1) if self.spec.bgr else pixels
+        return ((ordered - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        with self.runtime.autocast():
+            return self.network(self.normalise(pixels)).float()
+
+    @property
+    def batch_size(self) -> int:
+        return max(8, (CUDA_BATCH_PIXELS if self.runtime.cuda else CPU_BATCH_PIXELS) // self.spec.size**2)
+
+    @torch.no_grad()
+    def embed(self, images: Tensor, views: int = 1) -> Tensor:
+        """Features of uint8 images, averaged over fixed views. Call it in evaluation mode."""
+        batches = (batch.to(self.runtime.device) for batch in images.split(self.batch_size))
+        return torch.cat(
+            [torch.stack([self(self._view(batch, view)) for view in range(views)]).mean(0) for batch in batches]
+        )
+
+    def _view(self, images: Tensor, view: int) -> Tensor:
+        """The clean image and its mirror, then the same for crops towards each corner."""
+        pixels = self.clean(images)
+        if view > 1:
+            centres = pixels.new_tensor(_VIEW_SHIFTS[view // 2]).expand(len(images), 2) / 8
+            pixels = resample(pixels, centres, torch.full_like(centres, 7 / 8), self.spec.size, "border")
+        return pixels.flip(3) if view % 2 else pixels

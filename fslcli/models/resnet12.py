@@ -1,0 +1,66 @@
+"""ResNet-12 as RFS, SKD, IER and Label Hallucination use it, under their checkpoints' names."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fslcli.models.staged import StagedNetwork, conv, scaled
+
+DROP_RATE, RAMP_STEPS, SLOPE = 0.1, 40_000, 0.1
+
+
+class DropBlock(nn.Module):
+    """Drops square patches, at a rate that rises with the number of training steps."""
+
+    steps: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        # A tensor, so that a captured graph counts too. It is not saved: fine-tuning starts the ramp anew.
+        self.register_buffer("steps", torch.zeros(()), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        batch, channels, side, _ = x.shape
+        size = min(self.size, side)
+        corners = side - size + 1
+        rate = DROP_RATE * (self.steps.add_(1) / RAMP_STEPS).clamp(max=1)
+        draws = torch.rand(batch, corners, corners, channels, device=x.device).permute(0, 3, 1, 2)
+        seeds = (draws < rate * side**2 / (size * corners) ** 2).float()
+        kept = 1 - F.max_pool2d(F.pad(seeds, [size - 1] * 4), size, stride=1)
+        return x * (kept / kept.mean().clamp(min=1e-6)).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, drop: nn.Module) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv(inputs, outputs), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.conv3, self.bn3 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential(conv(inputs, outputs, kernel=1), nn.BatchNorm2d(outputs))
+        self.drop = drop
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.leaky_relu_(self.bn1(self.conv1(x)), SLOPE)
+        y = F.leaky_relu_(self.bn2(self.conv2(y)), SLOPE)
+        y = self.bn3(self.conv3(y)).add_(self.downsample(x))
+        # Pooling commutes with the activation, which then has a quarter of the work.
+        return self.drop(F.leaky_relu_(F.max_pool2d(y, 2), SLOPE))
+
+
+class ResNet12(StagedNetwork):
+    def __init__(self, width: float, size: int, dropout: bool) -> None:
+        super().__init__()
+        channels = [3, *scaled((64, 160, 320, 640), width)]
+        for index in range(4):
+            drop = nn.Dropout(DROP_RATE) if index < 2 else DropBlock(5 if size >= 80 else 2)
+            block = Block(channels[index], channels[index + 1], drop if dropout else nn.Identity())
+            self.add_module(f"layer{index + 1}", nn.Sequential(block))
+        self.num_features = channels[-1]
+
+    def stages(self) -> Sequence[nn.Module]:
+        return list(self.children())

@@ -1,0 +1,72 @@
+"""What the training loop asks of a recipe."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fslcli.data.augment import DRAWS
+from fslcli.models.encoder import Encoder
+from fslcli.models.losses import distillation
+
+Outputs = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    pixels: Tensor
+    """[image, 3, size, size], augmented."""
+    labels: Tensor
+    rows: Tensor
+    """Row numbers in the base split."""
+    draws: Tensor
+    """[image, Recipe.draws]: uniform numbers for the recipe's own use."""
+    variant: int
+    """Which form the step takes, as `Recipe.variant` chose."""
+
+
+class Recipe(nn.Module):
+    """The heads and the loss of one way to pretrain. No method may wait for the device."""
+
+    draws = DRAWS
+
+    def __init__(self, encoder: Encoder, classes: int, images: int, settings: Any) -> None:
+        super().__init__()
+        self.encoder, self.settings = encoder, settings
+
+    @staticmethod
+    def phase(settings: Any, epoch: int) -> tuple[int, int]:
+        """The phase that an epoch belongs to, and its batch size. Each phase has a fresh optimiser."""
+        return 0, settings.batch
+
+    def variant(self, phase: int, random: np.random.Generator) -> int:
+        """A choice that changes the step's operations, so that it must be made on the host."""
+        return 0
+
+    def predict(self, batch: Batch) -> Outputs:
+        """The network's outputs, among them the class logits under "classes"."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def imitation(self, outputs: Outputs, teacher: Outputs) -> Tensor:
+        """The loss for differing from the generation before."""
+        return distillation(outputs["classes"], teacher["classes"], self.settings.distill.temperature)
+
+    def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Cross-entropy, where `logits` may hold several views of the batch, one after another."""
+        repeated = labels.repeat(len(logits) // len(labels))
+        return F.cross_entropy(logits, repeated, label_smoothing=self.settings.label_smoothing)
+
+
+def quarter_turns(pixels: Tensor) -> Tensor:
+    return torch.cat([pixels.rot90(turn, (2, 3)) for turn in range(4)])
+
+
+def view_numbers(views: int, logits: Tensor) -> Tensor:
+    """Which view each row of `logits` belongs to."""
+    return torch.arange(len(logits), device=logits.device) // (len(logits) // views)

@@ -1,0 +1,142 @@
+"""Results to the rows and paired differences of a table."""
+
+from dataclasses import dataclass, field, replace
+from itertools import combinations, pairwise
+from typing import Any
+
+import numpy as np
+
+from fslcli.errors import unknown
+from fslcli.report.statistics import estimate, holm
+
+PAIRINGS = ("auto", "first", "previous", "all")
+MOST_ROWS_FOR_ALL_PAIRS = 4
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    method: str
+    dataset: str
+    backbone: str
+    way: int
+    shot: int
+    split: str
+    episodes: int
+    accuracy: float
+    ci95: float | None
+    seconds: float
+    """An episode's mean time, its teacher's included."""
+    transductive: bool
+    outside_data: bool | None
+    """None where it is not known, as for imported features."""
+    file: str
+    settings: dict[str, Any] = field(repr=False)
+    published: float | None = None
+    published_for: str | None = None
+    differs: tuple[str, ...] = ()
+    """How this run departs from the published one."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    row: Row
+    accuracies: np.ndarray
+    """Each episode's, in percent."""
+    series: str
+    """Equal for results whose episodes are the same, as far as both go."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of `method` over `baseline`, in points."""
+
+    method: str
+    baseline: str
+    dataset: str
+    way: int
+    shot: int
+    episodes: int
+    difference: float
+    ci95: float | None
+    p: float | None
+    p_holm: float | None
+    rows: tuple[int, int]
+    """The positions of the method's and the baseline's rows."""
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    differences: list[Difference]
+    title: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    def render(self, format: str = "table") -> str:
+        from fslcli.report.formats import render
+
+        return render(self, format)
+
+    def __str__(self) -> str:
+        return self.render()
+
+
+def varying_settings(rows: list[Row]) -> list[str]:
+    """The settings that tell apart rows of one method on the same data and shape."""
+    alike: dict[tuple[object, ...], list[Row]] = {}
+    for row in rows:
+        alike.setdefault((row.method, row.dataset, row.backbone, row.way, row.shot), []).append(row)
+    keys = (
+        key
+        for group in alike.values()
+        for key in group[0].settings
+        if len({str(row.settings.get(key)) for row in group}) > 1
+    )
+    return list(dict.fromkeys(keys))
+
+
+def _labelled(rows: list[Row]) -> list[Row]:
+    """Rows that have no label yet are named after their method and whatever tells them apart."""
+    labelled = []
+    for row in rows:
+        peers = [other for other in rows if other.method == row.method and not other.label]
+        keys = [key for key in varying_settings(peers) if key != "episode.count"]
+        name = " ".join([row.method, *(f"{key}={row.settings[key]}" for key in keys)])
+        labelled.append(replace(row, label=row.label or name))
+    return labelled
+
+
+def compare(outcomes: list[Outcome], against: str = "auto", title: str = "", notes: list[str] | None = None) -> Table:
+    if against not in PAIRINGS:
+        raise unknown("choice of pairs", against, PAIRINGS)
+    rows, notes = _labelled([outcome.row for outcome in outcomes]), list(notes or [])
+    groups: dict[str, list[int]] = {}
+    for position, outcome in enumerate(outcomes):
+        groups.setdefault(outcome.series, []).append(position)
+
+    def name(row: Row, other: Row) -> str:
+        return row.label if row.backbone == other.backbone else f"{row.label} on {row.backbone}"
+
+    differences = []
+    for members in groups.values():
+        if against == "all" or (against == "auto" and len(members) <= MOST_ROWS_FOR_ALL_PAIRS):
+            pairs = list(combinations(members, 2))
+        else:
+            pairs = list(pairwise(members)) if against == "previous" else [(members[0], each) for each in members[1:]]
+        for first, second in pairs:
+            baseline, row = rows[first], rows[second]
+            count = min(baseline.episodes, row.episodes)
+            gain = estimate(outcomes[second].accuracies[:count] - outcomes[first].accuracies[:count])
+            names, shape = (name(row, baseline), name(baseline, row)), (row.dataset, row.way, row.shot, count)
+            differences.append(Difference(*names, *shape, gain.mean, gain.ci95, gain.p, None, (second, first)))
+    corrected = iter(holm([each.p for each in differences if each.p is not None]))
+    differences = [each if each.p is None else replace(each, p_holm=next(corrected)) for each in differences]
+
+    shapes = [(rows[members[0]].dataset, rows[members[0]].way, rows[members[0]].shot) for members in groups.values()]
+    notes += [
+        f"Not all {way}-way {shot}-shot rows on {dataset} are paired: they come from different episodes. "
+        "Use the same images, --seed, --queries and --split for all."
+        for dataset, way, shot in dict.fromkeys(shapes)
+        if shapes.count((dataset, way, shot)) > 1
+    ]
+    return Table(rows, differences, title, notes)

@@ -1,0 +1,166 @@
+"""A table as terminal text, JSON, CSV, Markdown, LaTeX or HTML."""
+
+import json
+from dataclasses import asdict
+from importlib.resources import files
+
+from fslcli.errors import unknown
+from fslcli.report import text
+from fslcli.report.comparison import Table
+from fslcli.report.text import Grid
+
+FORMATS = ("table", "json", "csv", "markdown", "latex", "html", "paths")
+SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html"}
+_NUMERIC = frozenset({"way", "shot", "episodes", "accuracy %", "s/episode", "published", "points", "p", "p (Holm)"})
+COVERAGE = (
+    "Intervals are Student's 95% over episodes. They do not cover the choice of data set or the backbone's training."
+)
+
+
+def _interval(mean: float, half: float | None, sign: str = "") -> str:
+    return f"{mean:{sign}.2f}" + ("" if half is None else f" ± {half:.2f}")
+
+
+def _p(value: float | None) -> str:
+    return "-" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
+
+
+def _grid(title: str, records: list[dict[str, str]], shared: list[str]) -> Grid:
+    headers = [header for header in records[0] if header not in shared]
+    return Grid(title, headers, [[record[header] for header in headers] for record in records], _NUMERIC)
+
+
+def grids(table: Table) -> list[Grid]:
+    """Accuracies, then differences. What all rows share moves from the columns into the title."""
+    published = any(row.published is not None for row in table.rows)
+    records = [
+        {
+            "method": row.label,
+            "dataset": row.dataset,
+            "backbone": row.backbone,
+            "split": row.split,
+            "way": str(row.way),
+            "shot": str(row.shot),
+            "episodes": str(row.episodes),
+            "accuracy %": _interval(row.accuracy, row.ci95),
+            **(
+                {"published": "-" if row.published is None else f"{row.published:.2f}{'*' * bool(row.differs)}"}
+                if published
+                else {}
+            ),
+            "s/episode": f"{row.seconds:.3g}" if row.seconds >= 0.001 else f"{row.seconds:.6f}",
+            "transductive": "yes" if row.transductive else "no",
+            "outside data": {True: "yes", False: "no", None: "unknown"}[row.outside_data],
+        }
+        for row in table.rows
+    ]
+    phrases = {
+        "dataset": "{}",
+        "backbone": "{}",
+        "split": "{} classes",
+        "way": "{}-way",
+        "shot": "{}-shot",
+        "episodes": "{} episodes",
+    }
+    shared = [key for key in phrases if len({record[key] for record in records}) == 1]
+    caption = ", ".join(phrases[key].format(records[0][key]) for key in shared)
+    made = [_grid(": ".join(filter(None, [table.title, caption])), records, shared)]
+    if table.differences:
+        pairs = [
+            {
+                "method": each.method,
+                "against": each.baseline,
+                **{key: str(getattr(each, key)) for key in ("dataset", "way", "shot", "episodes")},
+                "points": _interval(each.difference, each.ci95, "+"),
+                "p": _p(each.p),
+                "p (Holm)": _p(each.p_holm),
+            }
+            for each in table.differences
+        ]
+        made.append(_grid("Paired differences", pairs, shared))
+    return made
+
+
+def for_terminal(table: Table, width: int | None = None, colour: bool = False) -> str:
+    notes = "".join(f"{text.printable(note)}\n" for note in table.notes)
+    return "\n".join(filter(None, [*(grid.for_terminal(width, colour) for grid in grids(table)), notes]))
+
+
+def _json(table: Table) -> str:
+    return json.dumps(asdict(table), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _csv(table: Table) -> str:
+    """One line a row, with its first paired difference."""
+    columns = [name for name in asdict(table.rows[0]) if name != "settings"]
+    paired = {
+        "baseline": "baseline",
+        "difference": "difference",
+        "difference_ci95": "ci95",
+        "p": "p",
+        "p_holm": "p_holm",
+    }
+    lines = [text.csv_line([*columns, *paired])]
+    for position, row in enumerate(table.rows):
+        difference = next((each for each in table.differences if each.rows[0] == position), None)
+        values = asdict(row) | {"differs": " ".join(row.differs)}
+        lines.append(
+            text.csv_line([*map(values.get, columns), *(getattr(difference, name, None) for name in paired.values())])
+        )
+    return "".join(lines)
+
+
+def _markdown(table: Table) -> str:
+    blocks = []
+    for grid in grids(table):
+        rule = ["---:" if header in grid.numeric else "---" for header in grid.headers]
+        cells = [[text.markdown(cell) for cell in row] for row in [grid.headers, *grid.rows]]
+        lines = [f"| {' | '.join(row)} |" for row in [cells[0], rule, *cells[1:]]]
+        blocks += [f"**{text.markdown(grid.title)}**"] * bool(grid.title) + ["\n".join(lines)]
+    return "\n\n".join([*blocks, *map(text.markdown, table.notes)]) + "\n"
+
+
+def _latex(table: Table) -> str:
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for position, grid in enumerate(grids(table)):
+        head, *body = (" & ".join(map(text.latex, row)) + r" \\" for row in [grid.headers, *grid.rows])
+        alignment = "".join("r" if header in grid.numeric else "l" for header in grid.headers)
+        lines += [r"\begin{table}[ht]", r"\centering\small", rf"\caption{{{text.latex(grid.title)}}}"]
+        lines += [
+            rf"\begin{{tabular}}{{{alignment}}}",
+            r"\toprule",
+            head,
+            r"\midrule",
+            *body,
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+        lines += [rf"\par\smallskip{{\footnotesize {text.latex(note)}\par}}" for note in table.notes if position == 0]
+        lines.append(r"\end{table}")
+    return "\n".join(lines) + "\n"
+
+
+def _html(table: Table) -> str:
+    import jinja2
+
+    from fslcli.report import charts
+    from fslcli.report.figures import as_data_url
+
+    figures = {"Accuracy with 95% intervals": charts.accuracies(table)}
+    if table.differences:
+        figures["Paired differences with 95% intervals"] = charts.differences(table)
+    if charts.swept_setting(table):
+        figures["Accuracy over the swept setting"] = charts.sweep(table)
+    template = jinja2.Template(files("fslcli.report").joinpath("report.html").read_text("utf-8"), autoescape=True)
+    images = {caption: as_data_url(figure) for caption, figure in figures.items()}
+    return template.render(table=table, grids=grids(table), images=images, coverage=COVERAGE)
+
+
+def render(table: Table, format: str) -> str:
+    if format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if format == "paths":
+        return "".join(f"{row.file}\n" for row in table.rows)
+    return {"table": for_terminal, "json": _json, "csv": _csv, "markdown": _markdown, "latex": _latex, "html": _html}[
+        format
+    ](table)

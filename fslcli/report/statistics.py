@@ -1,0 +1,34 @@
+"""Intervals and paired tests over episodes. They cover the draw of episodes, not of the data or the backbone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    ci95: float | None
+    """Half the width of Student's 95% interval. One value gives none."""
+    p: float | None
+    """Two-sided, for a true mean of 0."""
+
+
+def estimate(values: np.ndarray) -> Estimate:
+    from scipy.special import stdtr, stdtrit  # scipy.stats has the same functions, and takes a second to import.
+
+    count, mean = len(values), float(values.mean())
+    if count < 2:
+        return Estimate(mean, None, None)
+    error = float(values.std(ddof=1)) / count**0.5
+    p = float(2 * stdtr(count - 1, -abs(mean) / error)) if error else float(mean == 0)
+    return Estimate(mean, float(stdtrit(count - 1, 0.975)) * error, p)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's correction, which bounds the chance of any false finding however the tests depend on each other."""
+    order = np.argsort(p_values, kind="stable")
+    corrected = np.empty(len(order))
+    corrected[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    return [min(1.0, value) for value in corrected.tolist()]

@@ -1,0 +1,76 @@
+"""Users' text, kept as text in each place where it could be taken for something else."""
+
+import csv
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from io import StringIO
+from typing import Any
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"} | {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+}
+
+
+def printable(text: str) -> str:
+    """On one line, and with no character that a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text)
+
+
+def latex(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in printable(text))
+
+
+def markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", printable(text))
+
+
+def csv_line(cells: Iterable[Any]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    guarded = (f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in cells)
+    buffer = StringIO()
+    csv.writer(buffer).writerow(guarded)
+    return buffer.getvalue().removesuffix("\r\n") + "\n"
+
+
+def size(count: float) -> str:
+    return (
+        f"{count / 1e9:.1f} GB"
+        if count >= 1e9
+        else f"{count / 1e6:.1f} MB"
+        if count >= 1e5
+        else f"{count / 1e3:.0f} kB"
+    )
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table of finished cells."""
+
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    numeric: frozenset[str] = frozenset()
+    """The headers of the columns that align right."""
+
+    def for_terminal(self, width: int | None = None, colour: bool = False) -> str:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for header in self.headers:
+            numeric = header in self.numeric
+            table.add_column(
+                Text(printable(header)), justify="right" if numeric else "left", overflow="fold", no_wrap=numeric
+            )
+        for row in self.rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        buffer = StringIO()
+        console = Console(file=buffer, width=width or 10_000, force_terminal=colour)
+        if self.title:
+            console.print(Text(printable(self.title), style="bold"))
+        console.print(table)
+        return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())

@@ -1,0 +1,26 @@
+"""The C allocator's settings, and recognising exhausted memory."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks. By default it maps each large tensor anew, and every step pays the page faults.
+
+    This changes the whole process, so the command line does it and the Python API leaves it to the caller.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch raises its own class on CUDA, and a plain RuntimeError on the CPU.
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+    )

@@ -1,0 +1,73 @@
+"""The processes that torchrun started. Alone, every call is trivial and torch is not imported."""
+
+import atexit
+import os
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+def _from_torchrun(name: str, alone: int) -> int:
+    # Clusters also set RANK and WORLD_SIZE for jobs that are not a team; only torchrun sets the run id.
+    return int(os.environ[name]) if "TORCHELASTIC_RUN_ID" in os.environ else alone
+
+
+def rank() -> int:
+    return _from_torchrun("RANK", 0)
+
+
+def local_rank() -> int:
+    return _from_torchrun("LOCAL_RANK", 0)
+
+
+def size() -> int:
+    return _from_torchrun("WORLD_SIZE", 1)
+
+
+def leads() -> bool:
+    return rank() == 0
+
+
+@cache
+def join() -> Any:
+    """`torch.distributed`, with the default group on gloo."""
+    import torch.distributed as distributed
+
+    # Followers wait here while the leader converts a data set or waits for another command's lock.
+    distributed.init_process_group("gloo", timeout=timedelta(days=7))
+    atexit.register(distributed.destroy_process_group)
+    return distributed
+
+
+@cache
+def tensor_group(device_type: str) -> Any:
+    """The group that carries tensors of this kind of device."""
+    return join().new_group(backend="nccl" if device_type == "cuda" else "gloo")
+
+
+def share(value: T) -> T:
+    """The leader's value, in every process."""
+    if size() == 1:
+        return value
+    box = [value]
+    join().broadcast_object_list(box)
+    return box[0]
+
+
+def barrier() -> None:
+    if size() > 1:
+        join().barrier()
+
+
+def gather(rows: "Tensor") -> "Tensor":
+    """Every process's rows, in the order of their ranks."""
+    if size() == 1:
+        return rows
+    gathered = rows.new_empty((size() * len(rows), *rows.shape[1:]))
+    join().all_gather(list(gathered.chunk(size())), rows.contiguous(), group=tensor_group(rows.device.type))
+    return gathered

@@ -1,0 +1,102 @@
+"""Frozen settings, and how dotted keys from flags and files become them."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fslcli.errors import UserError, unknown
+
+Overrides = Mapping[str, Any]
+"""Values by dotted key, such as `{"ft.lr": 0.001}`. Nested mappings work too."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
+
+
+def _split_commas(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [part.strip(" \"'") for part in value.strip("[] ").split(",") if part.strip()]
+
+
+Several = Annotated[tuple[T, ...], BeforeValidator(_split_commas)]
+
+
+def setting(default: Any, description: str, **bounds: Any) -> Any:
+    return Field(default, description=description, **bounds)
+
+
+def group(model: type[Settings]) -> Any:
+    return Field(default_factory=model)
+
+
+def flatten(values: Overrides | None) -> dict[str, Any]:
+    flat = {}
+    for key, value in (values or {}).items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": each for inner, each in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def values_of(settings: Settings) -> dict[str, Any]:
+    return flatten(settings.model_dump(mode="json"))
+
+
+def with_flags(overrides: Overrides | None, flags: Overrides) -> dict[str, Any]:
+    """The overrides, then the flags that were given."""
+    return flatten(overrides) | {key: value for key, value in flags.items() if value is not None}
+
+
+def build(model: type[S], *layers: Overrides | None, owner: str = "") -> S:
+    """The model's defaults, with each layer laid over the ones before."""
+    values = values_of(model())
+    for layer in layers:
+        for key, value in flatten(layer).items():
+            if key not in values:
+                raise unknown(f"{owner} setting".strip(), key, values)
+            values[key] = value
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *groups, name = key.split(".")
+        table = nested
+        for each in groups:
+            table = table.setdefault(each, {})
+        table[name] = value
+    try:
+        return model.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        raise UserError(f"{key} cannot be {problem['input']!r}. {problem['msg']}.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not TOML in UTF-8: {error}.") from None
+
+
+def as_toml(settings: Settings) -> str:
+    """Every value under its description, in a form that `--config` reads back."""
+
+    def lines(model: Settings, prefix: str) -> Iterator[str]:
+        for name, field in type(model).model_fields.items():
+            value = getattr(model, name)
+            if isinstance(value, Settings):
+                yield from lines(value, f"{prefix}{name}.")
+            else:
+                yield f"# {field.description}\n{prefix}{name} = {json.dumps(value, ensure_ascii=False)}\n"
+
+    return "\n".join(lines(settings, ""))

@@ -1,0 +1,38 @@
+"""The shape of the episodes."""
+
+from typing import Literal
+
+from fslcli.settings.base import Settings, setting
+
+MAX_WAYS = 1000
+
+
+class EpisodeSettings(Settings):
+    way: int = setting(5, "Classes in an episode.", ge=2, le=MAX_WAYS)
+    shot: int = setting(5, "Support images a class.", ge=1, le=10_000)
+    queries: int = setting(15, "Query images a class; their mean if imbalance is set.", ge=1, le=10_000)
+    count: int = setting(600, "Number of episodes.", ge=1, le=10_000_000)
+    split: Literal["val", "novel"] = setting("novel", "The classes that episodes are drawn from.")
+    seed: int = setting(0, "Decides the episodes and every random choice within them.", ge=0)
+    imbalance: float = setting(
+        0.0,
+        "Dirichlet concentration of the queries' class shares (2 is usual; lower is more uneven); 0 for even.",
+        ge=0,
+    )
+
+    @property
+    def label(self) -> str:
+        split = "" if self.split == "novel" else f"-{self.split}"
+        return f"{self.way}way-{self.shot}shot{split}-{self.count}ep"
+
+
+def episode_flags(
+    way: int | None = None,
+    shot: int | None = None,
+    queries: int | None = None,
+    episodes: int | None = None,
+    split: str | None = None,
+    seed: int | None = None,
+) -> dict[str, object]:
+    flags = {"way": way, "shot": shot, "queries": queries, "count": episodes, "split": split, "seed": seed}
+    return {f"episode.{name}": value for name, value in flags.items() if value is not None}

@@ -1,0 +1,71 @@
+"""What a backbone is, and how images reach it."""
+
+from typing import Literal
+
+from fslcli.settings.base import Settings, Several, setting
+
+Colour = tuple[float, float, float]
+Split = Literal["base", "val", "novel"]
+SPLITS: tuple[Split, ...] = ("base", "val", "novel")
+ARCHITECTURES = ("resnet12", "wrn28", "conv4")
+MAX_SIDE = 1024
+
+NORMALISATIONS: dict[str, dict[str, Colour]] = {
+    "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+    "cifar": {"mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)},
+    "mini": {
+        "mean": (120.396 / 255, 115.594 / 255, 104.540 / 255),
+        "std": (70.682 / 255, 68.276 / 255, 72.545 / 255),
+    },
+}
+CIFAR_SETS = ("cifar-fs", "fc100")
+CHARACTER_SETS = ("glyphs", "digits", "omniglot")
+
+
+class BackboneSpec(Settings):
+    """All that is needed, beside the weights, to turn an image into features."""
+
+    name: str = setting("resnet12", "resnet12, wrn28 (WRN-28-10), conv4 or a timm model.", pattern=r"^[\w.-]+$")
+    width: float = setting(1.0, "Multiplies the channel counts of resnet12, wrn28 and conv4.", gt=0, le=8)
+    dropout: bool = setting(True, "Apply the architecture's dropout and DropBlock in training mode.")
+    size: int = setting(84, "Side of the network's input, in pixels.", ge=16, le=MAX_SIDE)
+    zoom: float = setting(1.0, "Images are resized to size x zoom, then centre-cropped to size.", ge=1, le=2)
+    fit: Literal["squash", "crop"] = setting("squash", "How an oblong image becomes square.")
+    mean: Several[float] = setting((0.5,) * 3, "Channel means, on a scale of 0 to 1.", min_length=3, max_length=3)
+    std: Several[float] = setting((0.25,) * 3, "Channel deviations, on the same scale.", min_length=3, max_length=3)
+    bgr: bool = setting(False, "The network expects blue first. Mean and std are in the network's order.")
+
+    @property
+    def side(self) -> int:
+        """Side of the square that is cropped from."""
+        return int(self.size * self.zoom)
+
+
+def published_input(dataset: str, s2m2: bool) -> dict[str, object]:
+    """The input that the papers' backbones take: RFS, SKD and IER share one, and S2M2 has its own."""
+    small = 32 if dataset in CIFAR_SETS else 28 if dataset in CHARACTER_SETS else None
+    if s2m2:
+        return {"size": small or 80, "zoom": 1.15, **NORMALISATIONS["imagenet"]}
+    return {"size": small or 84, **NORMALISATIONS["cifar" if dataset in CIFAR_SETS else "mini"]}
+
+
+class Augmentation(Settings):
+    crop: Literal["shift", "resized"] = setting("shift", "Pad and crop, or a random resized crop.")
+    pad: int = setting(4, "Largest shift, in pixels.", ge=0)
+    fill: Literal["zeros", "border", "reflection"] = setting("zeros", "What a shift uncovers.")
+    jitter: float = setting(0.4, "Range of the brightness, contrast and saturation factors around 1.", ge=0, le=1)
+    flip: bool = setting(True, "Mirror half of the images.")
+
+
+def published_augmentation(dataset: str, size: int) -> dict[str, object]:
+    if dataset in CHARACTER_SETS:  # A mirrored character is another character.
+        return {"pad": 2, "fill": "border", "jitter": 0.0, "flip": False}
+    return {"pad": 4 if size <= 48 else 8 if size <= 128 else size // 10}
+
+
+class ExtractSettings(Settings):
+    splits: Several[Split] = setting(SPLITS, "The splits to extract.", min_length=1)
+    views: int = setting(1, "Views averaged for an image: the clean one, its mirror, then shifted ones.", ge=1, le=10)
+    overlap: Literal["refuse", "drop", "allow"] = setting(
+        "refuse", "What to do with evaluated classes that are also base classes of the backbone."
+    )

@@ -1,0 +1,257 @@
+"""Settings of the few-shot methods, and their published values."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fslcli.settings.base import Settings, group, setting
+from fslcli.settings.episodes import EpisodeSettings
+from fslcli.settings.images import Augmentation, published_augmentation
+
+FIRTH_GRID = (0, 0.1, 0.3, 1, 3, 10, 30, 100)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the default settings depend on."""
+
+    dataset: str
+    pretrained_on: str
+    size: int
+    way: int
+    shot: int
+    preset: str = "paper"
+
+
+def firth_setting(default: float) -> Any:
+    return setting(default, "Firth's lambda: above 0 softens predictions, below 0 sharpens them.", gt=-1)
+
+
+def frozen_setting() -> Any:
+    return setting(0.0, "Share of the backbone's layers, from the input, that are left as they are.", ge=0, lt=1)
+
+
+class MethodSettings(Settings):
+    episode: EpisodeSettings = group(EpisodeSettings)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        """The values that depend on the data, by dotted key."""
+        return {}
+
+    @property
+    def transductive(self) -> bool:
+        return False
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        """Roughly, the values that a probe holds for an episode and the operations that it takes. They size a chunk."""
+        way, samples = self.episode.way, self.episode.way * self.episode.shot
+        return (samples + way) * dimension, 100 * way * samples * min(samples, dimension)
+
+
+class NcmSettings(MethodSettings):
+    centre: bool = setting(True, "Subtract the base split's mean feature, where there is a base split.")
+
+
+class LogisticSettings(MethodSettings):
+    l2: float = setting(1.0, "Weight of |W|^2 / 2 against the summed loss: 1 / C in scikit-learn.", gt=0)
+    firth: float = firth_setting(0.0)
+
+
+class TimSettings(MethodSettings):
+    steps: int = setting(1000, "Steps of Adam.", ge=0)
+    lr: float = setting(1e-4, "Learning rate.", gt=0)
+    temperature: float = setting(15.0, "Multiplies the logits.", gt=0)
+    support_weight: float = setting(0.1, "Weight of the support set's cross-entropy.", ge=0)
+    marginal_weight: float = setting(1.0, "Weight of the entropy of the mean prediction, which is raised.", ge=0)
+    conditional_weight: float = setting(0.1, "Weight of the queries' own entropies, which are lowered.", ge=0)
+
+    @property
+    def transductive(self) -> bool:
+        return True
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        values = self.episode.way * (self.episode.shot + self.episode.queries) * dimension
+        return values, self.steps * self.episode.way * values
+
+
+class Calibration(Settings):
+    power: float = setting(0.5, "Signed power applied to support and query features.", gt=0)
+    neighbours: int = setting(2, "Base classes that lend their statistics to a support image.", ge=1)
+    spread: float = setting(0.21, "Added to every entry of the borrowed covariance.", ge=0)
+    samples: int = setting(750, "Features drawn for a class.", ge=0, le=100_000)
+    firth: float = firth_setting(0.0)
+
+
+class DcSettings(MethodSettings):
+    dc: Calibration = group(Calibration)
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        return super().cost(dimension)[0], self.episode.way * self.dc.samples * dimension * 4000
+
+
+class LinearProbing(Settings):
+    head: Literal["cosine", "mlp"] = setting("cosine", "mlp puts a square layer and a ReLU before the cosine layer.")
+    epochs: int = setting(300, "Passes over the support set.", ge=0, le=100_000)
+    batch: int = setting(4, "Support images a step.", ge=1)
+    lr: float = setting(0.01, "Learning rate.", gt=0)
+    momentum: float = setting(0.9, "Momentum.", ge=0, lt=1)
+    dampening: float = setting(0.9, "Share of a gradient that is withheld from the momentum.", ge=0, lt=1)
+    weight_decay: float = setting(0.001, "Weight decay.", ge=0)
+    firth: float = firth_setting(0.0)
+
+
+class CosineSettings(MethodSettings):
+    lp: LinearProbing = group(LinearProbing)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return {"lp.epochs": 300 if context.shot == 1 else 100}
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        values, work = super().cost(dimension)
+        if self.lp.head == "mlp":
+            return values + dimension**2, work * self.lp.epochs * dimension // 100
+        return values, work * self.lp.epochs // 10
+
+
+class FirthSettings(CosineSettings):
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        few = 0.3 if context.dataset == "cifar-fs" else 1.0
+        strength = few if context.way < 10 else 3.0 if context.way < 40 else 10.0 if context.way < 100 else 30.0
+        return super().defaults(context) | {"lp.firth": strength}
+
+
+class FineTuning(Settings):
+    epochs: int = setting(300, "Passes over the support set.", ge=0, le=100_000)
+    batch: int = setting(4, "Support images a step.", ge=1)
+    lr: float = setting(0.001, "Learning rate of plain gradient descent.", gt=0)
+    firth: float = firth_setting(0.0)
+    frozen_share: float = frozen_setting()
+    batch_statistics: bool = setting(
+        False, "As in the authors' scripts, keep dropout on and normalise queries by their own batch: transductive."
+    )
+
+
+class LpftSettings(MethodSettings):
+    lp: LinearProbing = group(LinearProbing)
+    ft: FineTuning = group(FineTuning)
+    calibrate: bool = setting(False, "End with Distribution Calibration on the tuned features.")
+    dc: Calibration = group(Calibration)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        if context.preset == "fast":  # A tenth of the passes, at ten times the rate.
+            return {"ft.epochs": 24, "ft.batch": 32, "ft.lr": 0.05}
+        return {"ft.epochs": 50} if context.pretrained_on == "glyphs" else {}
+
+    @property
+    def transductive(self) -> bool:
+        return self.ft.batch_statistics
+
+
+class FinetuneSettings(LpftSettings):
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return super().defaults(context) | {"lp.epochs": 0}
+
+
+class LpftfbSettings(LpftSettings):
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return super().defaults(context) | {"lp.firth": 1.0, "ft.firth": -0.001}
+
+
+class Teaching(Settings):
+    rows: int = setting(125, "The support set is repeated to about this many rows. More make a sharper teacher.", ge=1)
+    firth: float = firth_setting(0.0)
+
+
+class EntropyFilter(Settings):
+    enabled: bool = setting(True, "Distil only the base images that the teacher is surest of.")
+    threshold: float = setting(1.55, "Largest entropy kept, in nats.", ge=0)
+
+
+class TeacherSettings(MethodSettings):
+    teacher: Teaching = group(Teaching)
+    augment: Augmentation = group(Augmentation)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        augmentation = published_augmentation(context.pretrained_on, context.size)
+        return {"teacher.rows": 25 * max(context.way, 5), "augment": augmentation}
+
+
+def _threshold(way: int) -> dict[str, Any]:
+    return {"filter.threshold": 1.55 if way == 5 else round(0.963 * math.log(way), 4)}
+
+
+class LabelSettings(TeacherSettings):
+    filter: EntropyFilter = group(EntropyFilter)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return super().defaults(context) | _threshold(context.way)
+
+
+class Student(Settings):
+    steps: int = setting(200, "Optimiser steps.", ge=0, le=100_000)
+    base_batch: int = setting(125, "Base images a step.", ge=1)
+    support_batch: int = setting(125, "Support images a step: whole copies of the set, or part of a larger one.", ge=1)
+    lr: float = setting(0.025, "Learning rate of the backbone.", gt=0)
+    head_lr: float = setting(0.05, "Learning rate of the head.", gt=0)
+    momentum: float = setting(0.9, "Momentum.", ge=0, lt=1)
+    weight_decay: float = setting(5e-4, "Weight decay.", ge=0)
+    decay: bool = setting(False, "Lower the rates linearly to 0.")
+    temperature: float = setting(4.0, "Temperature of the distillation.", gt=0)
+    support_weight: float = setting(1.0, "Weight of the support images' cross-entropy: FeLMi's beta.", ge=0)
+    from_teacher: bool = setting(False, "Start the head from the teacher, not at random.")
+    frozen_share: float = frozen_setting()
+
+
+_STEPS = {"mini": (151, 307), "cifar-fs": (921, 307), "fc100": (1440, 288), "tiered": (201, 201)}
+_SHORT = {"steps": 40, "base_batch": 50, "support_batch": 25, "from_teacher": True, "decay": True}
+
+
+class HallucinationSettings(TeacherSettings):
+    student: Student = group(Student)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        student: dict[str, Any] = {"steps": _STEPS.get(context.dataset, (200, 200))[context.shot > 1]}
+        if context.preset == "fast":
+            student = _SHORT | {"steps": 80, "frozen_share": 0.5}
+        elif context.pretrained_on == "glyphs":
+            student = _SHORT
+        return super().defaults(context) | {"student": student}
+
+
+class Mixup(Settings):
+    kinds: Literal["both", "novel", "base", "none"] = setting(
+        "both", "Novel-novel mixes, base-novel ones, both or none."
+    )
+    count: int = setting(1000, "Mixes kept, of twice as many drawn: k.", ge=1, le=100_000)
+    weight: float = setting(0.1, "Weight of the mixes' cross-entropy: gamma.", ge=0)
+    hard: bool = setting(True, "Keep the mixes of smallest margin under the teacher, not random ones.")
+    pairing: Literal["across", "within", "random"] = setting("across", "The classes of a novel-novel pair.")
+    alpha: float = setting(0.5, "A novel-novel weight is Beta(alpha, alpha).", gt=0)
+    base_weight: Literal["uniform", "beta"] = setting("uniform", "The distribution of the base image's weight.")
+    base_high: float = setting(0.2, "uniform: U(0, base_high).", ge=0, le=1)
+    base_alpha: float = setting(1.0, "beta: Beta(base_alpha, base_alpha).", gt=0)
+    anchors: int = setting(20, "Base images of lowest entropy that take part in mixes.", ge=1)
+    features: Literal["live", "frozen"] = setting("live", "Mix the student's features, or the pretrained ones.")
+
+
+class FelmiSettings(HallucinationSettings):
+    filter: EntropyFilter = group(EntropyFilter)
+    mixup: Mixup = group(Mixup)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        if context.shot == 1:
+            beta, gamma, alpha, count = 1.0, {"fc100": 16.0, "cifar-fs": 0.1}.get(context.dataset, 1.0), 1.0, 125
+        else:
+            beta, gamma, alpha, count = (1.0, 1.0, 1.0, 1000) if context.dataset == "fc100" else (0.5, 0.1, 0.5, 1000)
+        mixup = {"weight": gamma, "alpha": alpha, "count": count}
+        return super().defaults(context) | _threshold(context.way) | {"student.support_weight": beta, "mixup": mixup}

@@ -1,0 +1,162 @@
+"""`fsl adapt`: a method on episodes, to a results file."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from fslcli.errors import UserError
+from fslcli.methods import METHODS, method_named
+from fslcli.settings.base import Overrides, build, values_of, with_flags
+from fslcli.settings.episodes import episode_flags
+from fslcli.settings.methods import LabelSettings, MethodSettings
+from fslcli.stages.episodic import Compute, evaluated_split, resolve, run_episodes
+from fslcli.stages.extract_features import Data, features_for
+from fslcli.stages.lineage import find_source, made_from, only
+from fslcli.stages.pseudolabel import labels_for, require_images
+from fslcli.stages.run import Job, PathLike, Run, RunOptions
+from fslcli.store import backbones
+from fslcli.store.features import dataset_of
+from fslcli.store.hdf5 import Content, File, digest
+
+SOURCE_KINDS = ("backbone", "features", "labels")
+DEFAULT_METHOD = "logistic"
+
+
+def adapt(
+    source: PathLike | Sequence[PathLike] | None = None,
+    *,
+    method: str | None = None,
+    backbone: str | None = None,
+    dataset: PathLike | None = None,
+    data: PathLike | None = None,
+    download: bool = False,
+    way: int | None = None,
+    shot: int | None = None,
+    queries: int | None = None,
+    episodes: int | None = None,
+    split: str | None = None,
+    seed: int | None = None,
+    preset: str = "paper",
+    settings: Overrides | None = None,
+    **options: Unpack[RunOptions],
+) -> Path:
+    """Run a method on episodes, and return the path of the results file. Features and labels are made if lacking."""
+    run = Run.of(**options)
+    given = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
+    path = _latest(run, [source] if isinstance(source, str | Path) else list(source or ()))
+    name = method_named(method or ("felmi" if path and File(path).kind == "labels" else DEFAULT_METHOD))[0]
+    resolve(METHODS[name].settings, name, None, preset, given)  # A mistyped setting should not wait for extraction.
+    run.check_output("results")
+    start = find_source(run, path, dataset, backbone, *SOURCE_KINDS)
+    features = features_for(run, start, Data(dataset, data, download), named=bool(path))
+
+    labels = start if start.kind == "labels" and dataset_of(start) == dataset_of(features) else None
+    if not path and METHODS[name].taught and not any(key.startswith("episode.") for key in given):
+        earlier = made_from(run.workspace.files("labels"), "features", features)
+        labels = only(earlier, "labels files", "Name one as the argument, or give --shot") if earlier else None
+    return results_for(run, features, name, settings_for(name, features, labels, preset, given), labels).path
+
+
+def _latest(run: Run, paths: list[PathLike]) -> PathLike | None:
+    """Of several files, the one furthest down their one lineage."""
+    if not paths:
+        return None
+    *earlier, last = sorted(
+        (File(path, *SOURCE_KINDS) for path in paths), key=lambda file: SOURCE_KINDS.index(file.kind)
+    )
+    for other in earlier:
+        ancestor = last
+        while (
+            ancestor.kind != other.kind
+            and (role := SOURCE_KINDS[SOURCE_KINDS.index(ancestor.kind) - 1]) in ancestor.inputs
+        ):
+            ancestor = run.workspace.input_of(ancestor, role)
+        if ancestor.fingerprint != other.fingerprint:
+            if other.kind == last.kind:
+                raise UserError(
+                    f"adapt takes one {last.kind} file, and got {other.path} and {last.path}. Use `fsl benchmark`."
+                )
+            stage = "pseudolabel" if last.kind == "labels" else "extract-features"
+            raise UserError(
+                f"The {last.kind} in {last.path} were made from another {other.kind} file than {other.path}. "
+                f"Give just one of the two, or run `fsl {stage} {other.path}`."
+            )
+    return last.path
+
+
+def settings_for(
+    name: str, source: File | None, labels: File | None, preset: str, given: Overrides, dataset: str = ""
+) -> MethodSettings:
+    """A labels file's settings hold for what is made from it; only the number of episodes and the filter may differ."""
+    model = METHODS[name].settings
+    own = values_of(model())
+    inherited = {key: value for key, value in labels.settings.items() if key in own} if labels else {}
+    settings = resolve(model, name, source, preset, inherited | dict(given), dataset)
+    for key, value in values_of(settings).items():
+        if labels and key.startswith(("episode.", "teacher.")) and key != "episode.count" and value != inherited[key]:
+            raise UserError(
+                f"{labels.path} was made with {key} = {inherited[key]}, not {value}. "
+                "Give that to `fsl pseudolabel`, or start from the features."
+            )
+    return settings
+
+
+def _teachers(run: Run, features: File, settings: MethodSettings, given: File | None) -> File:
+    """The labels file for these settings. The filter is applied anew in adaptation, so its setting does not matter."""
+    wanted = {
+        key: value for key, value in values_of(settings).items() if key.startswith(("episode.", "teacher.", "augment."))
+    }
+    count = wanted.pop("episode.count")
+    if given and wanted.items() <= given.settings.items() and given.settings["episode.count"] >= count:
+        return given
+    return labels_for(
+        run.inner, features, resolve(LabelSettings, "", features, "paper", wanted | {"episode.count": count})
+    )
+
+
+def results_for(
+    run: Run, features: File, name: str, settings: MethodSettings, given_labels: File | None = None
+) -> File:
+    method = METHODS[name]
+    if method.fine_tunes or method.taught:
+        require_images(features, name)
+    if given_labels:
+        run.check_output("results", given_labels)
+
+    def prepare() -> tuple[int, Compute]:
+        from fslcli.stages.evaluation import Probing, Tuning
+
+        labels = _teachers(run, features, settings, given_labels) if method.taught else None
+        if method.fine_tunes:
+            return 1, Tuning(run, features, settings, labels, method).compute
+        probing = Probing(run, features, settings, labels)
+        return probing.chunk_size, partial(probing.compute, method.load())
+
+    def make(job: Job) -> Content:
+        split, episode = evaluated_split(features, settings), settings.episode
+        names = ["support", "query", "predicted", "truth"]
+        arrays = run_episodes(run, job, "results", name, episode.count, names, prepare)
+        about: dict[str, Any] = {
+            "method": name,
+            "transductive": settings.transductive,
+            "dataset": dataset_of(features),
+            "complete": features.about.get("complete", False),
+            "views": features.about.get("views", 1),
+            "backbone": backbones.description(features),
+            "episodes": digest(split.identity, episode.model_dump(exclude={"count"})),
+        }
+        return Content({**arrays, "classes": split.classes}, about, run.runtime().describe())
+
+    # Labels are not among the inputs: they follow from the features and the settings, and more episodes lengthen them.
+    label = f"{dataset_of(features)}-{name}-{settings.episode.label}"
+    return run.produce("results", label, make, settings=values_of(settings), inputs={"features": features}, also=name)
+
+
+def tuning_of(run: Run, results: File) -> Any:
+    """The evaluation that made a results file, ready to run one of its episodes again."""
+    from fslcli.stages.evaluation import Tuning
+
+    method, features = METHODS[results.about["method"]], run.workspace.input_of(results, "features")
+    settings = build(method.settings, results.settings)
+    return Tuning(run, features, settings, _teachers(run, features, settings, None) if method.taught else None, method)

@@ -1,0 +1,84 @@
+"""What `pseudolabel` and `adapt` share: settings from the data, and episodes in resumable chunks."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from fslcli.errors import unknown
+from fslcli.runtime import team
+from fslcli.runtime.progress import progress
+from fslcli.settings.base import Overrides, build, flatten
+from fslcli.settings.methods import Context, MethodSettings
+from fslcli.settings.pretraining import PRESETS
+from fslcli.stages.chunks import Chunk, Journal
+from fslcli.stages.run import Job, Run
+from fslcli.store import backbones
+from fslcli.store.features import FeatureSplit, dataset_of
+from fslcli.store.hdf5 import Blocks, File
+
+M = TypeVar("M", bound=MethodSettings)
+Compute = Callable[[range, Callable[[float], None]], Chunk]
+"""Computes some episodes, and reports the number done as it goes."""
+
+
+def resolve(model: type[M], owner: str, source: File | None, preset: str, overrides: Overrides, dataset: str = "") -> M:
+    """A method's settings: its defaults for this data, shape and preset, under the user's."""
+    if preset not in PRESETS:
+        raise unknown("preset", preset, PRESETS)
+    given = flatten(overrides)
+    episode = build(MethodSettings, {key: value for key, value in given.items() if key.startswith("episode.")}).episode
+    backbone = backbones.description(source) if source else {}
+    context = Context(
+        dataset=dataset or (dataset_of(source) if source else ""),
+        pretrained_on=backbone.get("dataset", dataset),
+        size=backbone.get("spec", {}).get("size", 32 if dataset in ("cifar-fs", "fc100") else 84),
+        way=episode.way,
+        shot=episode.shot,
+        preset=preset,
+    )
+    return build(model, model.defaults(context), given, owner=owner)
+
+
+def evaluated_split(features: File, settings: MethodSettings) -> FeatureSplit:
+    return FeatureSplit(features, settings.episode.split).require(
+        "Extract or import it, or choose the other with --split. A folder without splits is all novel."
+    )
+
+
+def run_episodes(
+    run: Run,
+    job: Job,
+    kind: str,
+    title: str,
+    count: int,
+    names: list[str],
+    prepare: Callable[[], tuple[int, Compute]],
+) -> dict[str, Blocks]:
+    """The arrays `names` of the first `count` episodes, computing only those that no earlier run has.
+
+    `prepare` gives the chunk size and the computation. A chunk must hold "correct", its episodes' accuracies.
+    """
+    journal, names = Journal(job.scratch, count), [*names, "seconds"]
+    if team.leads() and not run.force:
+        journal.adopt([file for file in run.workspace.files(kind) if file.series == job.series], names)
+    if journal.missing(count):
+        size, compute = prepare()
+        chunks = journal.missing(min(size, -(-count // team.size())))
+        accuracies, status = [0.0, 0], ""
+        with progress(title, count, "episode", count - sum(map(len, chunks))) as advance:
+
+            def timed(numbers: range) -> Chunk:
+                nonlocal status
+                start = time.perf_counter()
+                chunk = compute(numbers, lambda done: advance(done * team.size(), status))
+                seconds = chunk.get("seconds", 0) + np.full(len(numbers), (time.perf_counter() - start) / len(numbers))
+                accuracies[0] += float(chunk.pop("correct").sum())
+                accuracies[1] += len(numbers)
+                status = f"accuracy {100 * accuracies[0] / accuracies[1]:.2f}%"
+                advance(0, status)
+                return chunk | {"seconds": seconds}
+
+            journal.fill(chunks, timed)
+    return {name: journal.array(name) for name in names}

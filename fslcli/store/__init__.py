@@ -1,0 +1,1 @@
+"""The HDF5 kinds, the workspace and other tools' formats."""
