@@ -8,10 +8,12 @@ from fslcli.errors import UserError
 if TYPE_CHECKING:
     from fslcli.stages.adapt import adapt
     from fslcli.stages.benchmark import benchmark
+    from fslcli.stages.export import export
     from fslcli.stages.extract_features import extract_features
     from fslcli.stages.import_file import import_file
     from fslcli.stages.inspect import inspect
     from fslcli.stages.plot import plot
+    from fslcli.stages.predict import predict
     from fslcli.stages.pretrain import pretrain
     from fslcli.stages.pseudolabel import pseudolabel
 
@@ -20,10 +22,12 @@ __all__ = [
     "UserError",
     "adapt",
     "benchmark",
+    "export",
     "extract_features",
     "import_file",
     "inspect",
     "plot",
+    "predict",
     "pretrain",
     "pseudolabel",
 ]

@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import fslcli
-from fslcli.cli import adapt, benchmark, extract_features, import_file, inspect, plot, pretrain, pseudolabel
+from fslcli.cli import (
+    adapt,
+    benchmark,
+    export,
+    extract_features,
+    import_file,
+    inspect,
+    plot,
+    predict,
+    pretrain,
+    pseudolabel,
+)
 from fslcli.errors import UserError
 
 app = typer.Typer(
@@ -20,7 +31,9 @@ for name, module in {
     "pseudolabel": pseudolabel,
     "adapt": adapt,
     "benchmark": benchmark,
+    "predict": predict,
     "import": import_file,
+    "export": export,
     "inspect": inspect,
     "plot": plot,
 }.items():

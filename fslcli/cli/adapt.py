@@ -6,14 +6,20 @@ from typer import Argument, Option
 import fslcli
 from fslcli.cli import options as o
 
-METHODS = "ncm, logistic, cosine, firth, dc, tim (transductive), finetune, lpft, lpftfb, teacher, labelhalluc or felmi."
+METHODS = (
+    "auto, ncm, logistic, cosine, firth, dc, tim (transductive), finetune, lpft, lpftfb, teacher, labelhalluc or felmi."
+)
 
 
 def command(
     sources: Annotated[
         list[Path] | None, Argument(help="A backbone, features or labels; else the file piped in, or the workspace's.")
     ] = None,
-    method: Annotated[str | None, Option(help=METHODS, show_default="logistic; felmi for labels")] = None,
+    method: Annotated[
+        str | None, Option(help=METHODS, show_default="logistic; auto with --support; felmi for labels")
+    ] = None,
+    support: o.Support = None,
+    unlabeled: o.Unlabeled = None,
     backbone: o.Backbone = None,
     dataset: o.Dataset = None,
     data: o.Data = None,
@@ -24,7 +30,14 @@ def command(
     episodes: o.Episodes = None,
     split: o.Split = None,
     seed: o.Seed = None,
-    preset: o.Preset = "paper",
+    preset: Annotated[
+        str | None,
+        Option(
+            help="paper (the published procedure) or fast.",
+            show_default="paper; fast with --support",
+            rich_help_panel=o.SETTINGS,
+        ),
+    ] = None,
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,
@@ -34,22 +47,26 @@ def command(
     device: o.Device = "auto",
     precision: o.Precision = "auto",
 ) -> None:
-    """Run a few-shot method on episodes.
+    """Run a few-shot method on episodes, or make a classifier of your own images.
+
+    Example: fsl adapt --support photos/ -o birds.h5
 
     Example: fsl adapt --method lpftfb --way 5 --shot 1 --episodes 20 | fsl benchmark
     """
     from fslcli.settings.episodes import episode_flags
-    from fslcli.stages.adapt import DEFAULT_METHOD
-    from fslcli.stages.configuration import method_settings
+    from fslcli.stages.adapt import default_method
+    from fslcli.stages.configuration import method_settings, support_settings
 
     given = o.overrides(assignments, config) | episode_flags(way, shot, queries, episodes, split, seed)
     if show_config:
-        source = sources[-1] if sources else None
-        return o.emit_settings(
-            method_settings(method or DEFAULT_METHOD, source, dataset, backbone, preset, given, workspace)
-        )
+        name, source = method or default_method(bool(unlabeled), bool(support)), sources[-1] if sources else None
+        if support:
+            return o.emit(support_settings(name, support, source, backbone, preset, given))
+        return o.emit_settings(method_settings(name, source, dataset, backbone, preset or "paper", given, workspace))
     path = fslcli.adapt(
-        o.inputs(sources, unless=backbone),
+        o.inputs(sources, unless=backbone or support),
+        support=support,
+        unlabeled=unlabeled,
         method=method,
         backbone=backbone,
         dataset=dataset,

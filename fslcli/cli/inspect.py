@@ -21,4 +21,5 @@ def command(
     Example: fsl pretrain | fsl inspect
     """
     paths = o.inputs(files, unless=clean)
-    o.emit("\n".join(fslcli.inspect(path, workspace=workspace, clean=clean) for path in paths or [None]))
+    reports = (fslcli.inspect(path, workspace=workspace, clean=clean) for path in paths)
+    o.emit("\n".join(reports) if paths else fslcli.inspect(workspace=workspace, clean=clean))

@@ -20,6 +20,13 @@ Dataset = Annotated[
     Option(help="glyphs, digits, cifar-fs, fc100, mini, tiered, cub, omniglot, or a folder.", rich_help_panel=DATA),
 ]
 Data = Annotated[Path | None, Option(help="Where a named set's files are; needed once.", rich_help_panel=DATA)]
+Support = Annotated[
+    Path | None,
+    Option(help="Your own images: a folder for each class, or a CSV of path and label.", rich_help_panel=DATA),
+]
+Unlabeled = Annotated[
+    Path | None, Option(help="With --support: a folder of images without labels.", rich_help_panel=DATA)
+]
 Download = Annotated[bool, Option("--download", help="Fetch a named set that is missing.", rich_help_panel=DATA)]
 Backbone = Annotated[
     str | None,

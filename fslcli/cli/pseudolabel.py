@@ -13,6 +13,8 @@ def command(
     ] = None,
     csv: Annotated[Path | None, Option(help="Also write an episode's soft labels and entropies here.")] = None,
     csv_episode: Annotated[int, Option(help="Which episode, from 0.")] = 0,
+    support: o.Support = None,
+    unlabeled: o.Unlabeled = None,
     backbone: o.Backbone = None,
     dataset: o.Dataset = None,
     data: o.Data = None,
@@ -43,7 +45,9 @@ def command(
     if show_config:
         return o.emit_settings(method_settings(None, source, dataset, backbone, "paper", given, workspace))
     path = fslcli.pseudolabel(
-        o.one_input(source, unless=backbone),
+        o.one_input(source, unless=backbone or support),
+        support=support,
+        unlabeled=unlabeled,
         backbone=backbone,
         dataset=dataset,
         data=data,

@@ -72,7 +72,7 @@ class Spool:
             pooled.setdefault(name, []).extend(members)
         for members in pooled.values():
             members.sort()
-        splits = {}
+        splits: dict[str, ConvertedSplit] = {}
         for split in SPLITS:
             classes = sorted(
                 (each for each in pooled if split_of(each) == split), key=lambda each: (pooled[each][0][0], each)
@@ -92,7 +92,7 @@ class Spool:
                 block = np.empty((len(rows[start : start + step]), *shape), np.uint8)
                 for image, row in zip(block, rows[start:], strict=False):
                     file.seek(int(row) * image.nbytes)
-                    file.readinto(image)
+                    file.readinto(image.data)
                 yield block
 
 

@@ -49,5 +49,11 @@ def class_folders(root: Path) -> dict[tuple[str, ...], list[str]]:
         raise UserError(f"{root} {cause}. Expected <class>/<image>, with a folder for each class.")
     if loose:
         note(f"Passing over images outside any class folder: {some(map(as_text, loose), 3)}")
-    shared = min(len(os.path.commonprefix(list(found))), min(map(len, found)) - 1)
-    return {parts[shared:]: paths for parts, paths in found.items()}
+    # Folders inside one that holds images are part of its class.
+    classes: dict[tuple[str, ...], list[str]] = {}
+    for parts, paths in found.items():
+        outermost = next(parts[:depth] for depth in range(1, len(parts) + 1) if parts[:depth] in found)
+        classes.setdefault(outermost, []).extend(paths)
+    shortest = min(map(len, classes))
+    shared = next((depth for depth in range(shortest) if len({parts[depth] for parts in classes}) > 1), shortest - 1)
+    return {parts[shared:]: paths for parts, paths in classes.items()}

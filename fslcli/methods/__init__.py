@@ -25,6 +25,7 @@ class Method:
 
 
 METHODS = {
+    "auto": Method("auto:fit", settings.AutoSettings),
     "ncm": Method("ncm:fit", settings.NcmSettings),
     "logistic": Method("logistic:fit", settings.LogisticSettings),
     "cosine": Method("cosine:fit", settings.CosineSettings),

@@ -17,8 +17,8 @@ def fit(task: Task, settings: DcSettings) -> Head:
 def calibrate(task: Task, settings: Calibration) -> Head:
     if task.base is None or task.base.labels is None or len(task.base.class_rows) < settings.neighbours:
         raise UserError(
-            f"Distribution Calibration needs the features of at least {settings.neighbours} base classes, and there are "
-            "none or fewer. Extract the base split too, or import it with --base."
+            f"Distribution Calibration needs the features of {settings.neighbours} base classes or more. "
+            "Extract the base split too, or import it with --base."
         )
     # ResNet-12 and ViT features can be negative, so the power keeps the sign.
     transform = Transform(power=settings.power, normalise=False)

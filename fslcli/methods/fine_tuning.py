@@ -101,7 +101,8 @@ class FineTuner:
         self.train(task, advance)
         if not (self.descent.loss_sum.isfinite() & (_norm(self.student) < DIVERGED_GROWTH * self.pretrained_norm)):
             raise UserError(
-                f"Fine-tuning diverged in episode {task.chance.episodes[0]}. Lower {self.objective.rate_setting} with --set."
+                f"Fine-tuning diverged in episode {task.chance.episodes[0]}. "
+                f"Lower {self.objective.rate_setting} with --set."
             )
         with torch.no_grad():
             return self.objective.finish(task)

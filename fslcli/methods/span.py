@@ -13,7 +13,7 @@ RIDGE = 1e-10
 
 class Span:
     def __init__(self, samples: Tensor) -> None:
-        """`samples` is [episode, sample, feature]. With too many samples to gain, features are their own coordinates."""
+        """`samples` is [episode, sample, feature]. With no fewer samples than features, nothing changes."""
         self.factor: Tensor | None = None
         self.coordinates = samples
         if samples.shape[1] < samples.shape[2]:

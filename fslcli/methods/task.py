@@ -23,12 +23,16 @@ class Transform:
     centre: Tensor | None = None
     power: float = 1.0
     normalise: bool = True
+    blocks: tuple[int, ...] = ()
+    """The lengths of parts that are normalised apart."""
 
     def __call__(self, features: Tensor) -> Tensor:
         if self.centre is not None:
             features = features - self.centre
         if self.power != 1:
-            features = features.abs().pow_(self.power).copysign_(features)
+            features = features.abs().pow(self.power) * features.sign()
+        if self.blocks:
+            return torch.cat([unit(block) for block in features.split(self.blocks, dim=-1)], dim=-1)
         return unit(features) if self.normalise else features
 
 
@@ -106,6 +110,8 @@ class Task:
     query: Tensor | None = None
     images: Tensor | None = None
     """uint8 [sample, side, side, 3]: the support images, for fine-tuning, which takes one episode at a time."""
+    blocks: tuple[int, ...] = ()
+    """Where `support` has middle layers after the usual features: the length of each part."""
 
     @property
     def ways(self) -> int:

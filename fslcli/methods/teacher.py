@@ -1,5 +1,7 @@
 """The teacher of Label Hallucination and FeLMi: `logistic` on augmented copies of the support set. Inductive."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -46,6 +48,18 @@ def entropy(logits: Tensor) -> Tensor:
     """In nats, over the classes of [..., class, image]."""
     log_probabilities = logits.log_softmax(-2)
     return -(log_probabilities.exp().mul_(log_probabilities)).sum(-2)
+
+
+def as_arrays(teacher: Head, kept: Tensor) -> dict[str, np.ndarray]:
+    """The teachers and the images that they keep [episode, image], as a labels file holds them."""
+    weight, bias = teacher.weight.cpu().numpy(), teacher.bias.cpu().numpy()
+    return {"teacher/weight": weight, "teacher/bias": bias, "kept": np.packbits(kept.cpu().numpy(), axis=1)}
+
+
+def from_arrays(read: Callable[[str, slice], np.ndarray], episodes: range, device: torch.device | str) -> Head:
+    rows = slice(episodes.start, episodes.stop)
+    weight, bias = (torch.as_tensor(read(f"teacher/{part}", rows), device=device) for part in ("weight", "bias"))
+    return Head(weight, bias)
 
 
 def kept(entropies: Tensor, settings: EntropyFilter, least: int = LEAST_KEPT) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fslcli.data.augment import resample
 from fslcli.errors import UserError, some
-from fslcli.models import pretrained
+from fslcli.models import pretrained, winograd
 from fslcli.models.conv4 import Conv4
 from fslcli.models.resnet12 import ResNet12
 from fslcli.models.wrn28 import WideResNet28
@@ -37,6 +37,8 @@ class Encoder(nn.Module):
         if weights is not None:
             self._load(weights)
         self.dimension = int(getattr(self.network, "head_hidden_size", self.network.num_features))  # type: ignore[arg-type]
+        if runtime.device.type == "cpu" and runtime.dtype == torch.float32:
+            winograd.accelerate(self.network)
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.to(runtime.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]

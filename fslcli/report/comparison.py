@@ -127,8 +127,21 @@ def compare(outcomes: list[Outcome], against: str = "auto", title: str = "", not
             baseline, row = rows[first], rows[second]
             count = min(baseline.episodes, row.episodes)
             gain = estimate(outcomes[second].accuracies[:count] - outcomes[first].accuracies[:count])
-            names, shape = (name(row, baseline), name(baseline, row)), (row.dataset, row.way, row.shot, count)
-            differences.append(Difference(*names, *shape, gain.mean, gain.ci95, gain.p, None, (second, first)))
+            differences.append(
+                Difference(
+                    name(row, baseline),
+                    name(baseline, row),
+                    row.dataset,
+                    row.way,
+                    row.shot,
+                    count,
+                    gain.mean,
+                    gain.ci95,
+                    gain.p,
+                    None,
+                    (second, first),
+                )
+            )
     corrected = iter(holm([each.p for each in differences if each.p is not None]))
     differences = [each if each.p is None else replace(each, p_holm=next(corrected)) for each in differences]
 

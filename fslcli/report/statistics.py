@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -24,6 +25,13 @@ def estimate(values: np.ndarray) -> Estimate:
     error = float(values.std(ddof=1)) / count**0.5
     p = float(2 * stdtr(count - 1, -abs(mean) / error)) if error else float(mean == 0)
     return Estimate(mean, float(stdtrit(count - 1, 0.975)) * error, p)
+
+
+def wilson(right: int, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval for an accuracy, in percent. Unlike Student's, it holds up when all are right."""
+    squared = NormalDist().inv_cdf(0.975) ** 2
+    centre, half = right + squared / 2, (squared * (right * (count - right) / count + squared / 4)) ** 0.5
+    return max(0.0, 100 * (centre - half) / (count + squared)), min(100.0, 100 * (centre + half) / (count + squared))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Protocol
@@ -22,8 +22,13 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterator[Advance]:
-    """A bar on a terminal, and a plain line now and then elsewhere. `done` counts work from an earlier run."""
+def progress(
+    title: str, total: int | None, unit: str, done: int = 0, effort: Callable[[float], float] = float
+) -> Iterator[Advance]:
+    """A bar on a terminal, and a plain line now and then elsewhere. `done` counts work from an earlier run.
+
+    Where units cost unequally, `effort` gives the cost up to a position.
+    """
     start = last_line = time.monotonic()
     position, latest = float(done), ""
 
@@ -33,7 +38,8 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
         if rate:
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each")
         if rate and total:
-            parts.append(f"{timedelta(seconds=round(max(total - position, 0) / rate))} left")
+            left = (time.monotonic() - start) * (effort(total) - effort(position)) / (effort(position) - effort(done))
+            parts.append(f"{timedelta(seconds=round(max(left, 0)))} left")
         return ", ".join(filter(None, [*parts, latest]))
 
     bar = None

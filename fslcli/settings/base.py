@@ -40,7 +40,7 @@ def group(model: type[Settings]) -> Any:
 
 
 def flatten(values: Overrides | None) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in (values or {}).items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{inner}": each for inner, each in flatten(value).items()}

@@ -49,6 +49,10 @@ class MethodSettings(Settings):
         return (samples + way) * dimension, 100 * way * samples * min(samples, dimension)
 
 
+class AutoSettings(MethodSettings):
+    pass
+
+
 class NcmSettings(MethodSettings):
     centre: bool = setting(True, "Subtract the base split's mean feature, where there is a base split.")
 

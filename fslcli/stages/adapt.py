@@ -1,4 +1,4 @@
-"""`fsl adapt`: a method on episodes, to a results file."""
+"""`fsl adapt`: a method on episodes to a results file, or on a support set to a classifier file."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,9 +10,11 @@ from fslcli.methods import METHODS, method_named
 from fslcli.settings.base import Overrides, build, values_of, with_flags
 from fslcli.settings.episodes import episode_flags
 from fslcli.settings.methods import LabelSettings, MethodSettings
+from fslcli.stages import own_classifier
 from fslcli.stages.episodic import Compute, evaluated_split, resolve, run_episodes
 from fslcli.stages.extract_features import Data, features_for
 from fslcli.stages.lineage import find_source, made_from, only
+from fslcli.stages.own_images import own_features
 from fslcli.stages.pseudolabel import labels_for, require_images
 from fslcli.stages.run import Job, PathLike, Run, RunOptions
 from fslcli.store import backbones
@@ -20,13 +22,18 @@ from fslcli.store.features import dataset_of
 from fslcli.store.hdf5 import Content, File, digest
 
 SOURCE_KINDS = ("backbone", "features", "labels")
-DEFAULT_METHOD = "logistic"
+
+
+def default_method(has_labels: bool, has_support: bool) -> str:
+    return "felmi" if has_labels else "auto" if has_support else "logistic"
 
 
 def adapt(
     source: PathLike | Sequence[PathLike] | None = None,
     *,
     method: str | None = None,
+    support: PathLike | None = None,
+    unlabeled: PathLike | None = None,
     backbone: str | None = None,
     dataset: PathLike | None = None,
     data: PathLike | None = None,
@@ -37,15 +44,27 @@ def adapt(
     episodes: int | None = None,
     split: str | None = None,
     seed: int | None = None,
-    preset: str = "paper",
+    preset: str | None = None,
     settings: Overrides | None = None,
     **options: Unpack[RunOptions],
 ) -> Path:
-    """Run a method on episodes, and return the path of the results file. Features and labels are made if lacking."""
+    """Run a method on episodes, and return the path of the results file. Features and labels are made if lacking.
+
+    With `support`, a folder or a CSV file of labelled images, the result is a classifier file instead.
+    """
     run = Run.of(**options)
     given = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
     path = _latest(run, [source] if isinstance(source, str | Path) else list(source or ()))
-    name = method_named(method or ("felmi" if path and File(path).kind == "labels" else DEFAULT_METHOD))[0]
+    given_labels = File(path) if path and File(path).kind == "labels" else None
+    name = method_named(method or default_method(bool(given_labels or unlabeled), bool(support)))[0]
+    if support or unlabeled or (given_labels and given_labels.about.get("own")):
+        if dataset or (unlabeled and not support):
+            raise UserError("For a classifier of your own, give --support, perhaps --unlabeled, and no --dataset.")
+        return _classifier(
+            run, path, backbone, support, unlabeled, name, preset or own_classifier.DEFAULT_PRESET, given
+        )
+
+    preset = preset or "paper"
     resolve(METHODS[name].settings, name, None, preset, given)  # A mistyped setting should not wait for extraction.
     run.check_output("results")
     start = find_source(run, path, dataset, backbone, *SOURCE_KINDS)
@@ -56,6 +75,34 @@ def adapt(
         earlier = made_from(run.workspace.files("labels"), "features", features)
         labels = only(earlier, "labels files", "Name one as the argument, or give --shot") if earlier else None
     return results_for(run, features, name, settings_for(name, features, labels, preset, given), labels).path
+
+
+def _classifier(
+    run: Run,
+    source: PathLike | None,
+    backbone: str | None,
+    support: PathLike | None,
+    unlabeled: PathLike | None,
+    name: str,
+    preset: str,
+    given: Overrides,
+) -> Path:
+    """From `support`, or without it from the labels file `source`."""
+    method, labels = METHODS[name], None
+    own_classifier.classifier_settings(name, None, preset, given)
+    run.check_output("classifier")
+    if not support:
+        labels = find_source(run, source, None, backbone, "labels")
+        features = run.workspace.input_of(labels, "features")
+    elif method.taught and method.fine_tunes and not unlabeled:
+        raise UserError(f"{name} learns from images without labels too. Give a folder of them with --unlabeled.")
+    elif unlabeled and not method.taught:
+        raise UserError(f"{name} makes no use of --unlabeled. Choose felmi or labelhalluc.")
+    else:
+        features = own_features(
+            run, source, backbone, support, unlabeled, with_images=method.fine_tunes or method.taught
+        )
+    return own_classifier.classifier_for(run, features, name, preset, given, labels).path
 
 
 def _latest(run: Run, paths: list[PathLike]) -> PathLike | None:

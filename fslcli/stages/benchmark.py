@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from fslcli.errors import UserError, unknown
 from fslcli.methods import METHODS, method_named
@@ -23,13 +23,13 @@ from fslcli.stages.run import PathLike, Run, RunOptions
 from fslcli.store.documents import check_document, writing_document
 from fslcli.store.hdf5 import File
 
-T = TypeVar("T")
 Choices = Mapping[str, Sequence[Any]]
 DEFAULT_METHODS = ("ncm", "logistic", "firth")
 
 
-def listed(values: T | Sequence[T] | None) -> list[T]:
-    return [] if values is None else list(values) if isinstance(values, list | tuple | range) else [values]  # type: ignore[list-item]
+def listed(values: Any) -> list[Any]:
+    """None, one value or several, as a list."""
+    return [] if values is None else list(values) if isinstance(values, list | tuple | range) else [values]
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,9 @@ def benchmark(
             shared = {key: value for key, value in results[0].settings.items() if key.startswith("episode.")}
             given = shared | given
         cells = cells_of(plan, listed(way), listed(shot), given, grid or {}, tune or {})
-        for cell, candidate in ((cell, each) for cell in cells for each in cell.candidates):
-            settings_for(cell.method, None, None, preset, cell.given | candidate)  # Find mistakes before any long work.
+        for cell in cells:  # Find mistakes before any long work.
+            for candidate in cell.candidates:
+                settings_for(cell.method, None, None, preset, cell.given | candidate)
         for start in starts or [find_source(run, None, dataset, backbone, *SOURCE_KINDS)]:
             features = features_for(run, start, Data(dataset, data, download), named=bool(starts))
             for cell in cells:
@@ -139,9 +140,9 @@ def cells_of(
     keys = {entry.method: values_of(method_named(entry.method)[1].settings()).keys() for entry in plan.rows}
     known = {key for each in keys.values() for key in each}
     if "firth" in tune:  # One word for each method's own Firth strength.
-        own = ("firth", "lp.firth", "teacher.firth", *(["dc.firth"] if "dc" in keys else []))
+        strengths = ("firth", "lp.firth", "teacher.firth", *(["dc.firth"] if "dc" in keys else []))
         tune = {key: values for key, values in tune.items() if key != "firth"} | {
-            key: tune["firth"] for key in own if key in known
+            key: tune["firth"] for key in strengths if key in known
         }
     for key in (*given, *grid, *tune):
         if key not in known:

@@ -10,6 +10,7 @@ from fslcli.errors import unknown
 from fslcli.runtime import team
 from fslcli.runtime.progress import progress
 from fslcli.settings.base import Overrides, build, flatten
+from fslcli.settings.images import published_input
 from fslcli.settings.methods import Context, MethodSettings
 from fslcli.settings.pretraining import PRESETS
 from fslcli.stages.chunks import Chunk, Journal
@@ -33,7 +34,7 @@ def resolve(model: type[M], owner: str, source: File | None, preset: str, overri
     context = Context(
         dataset=dataset or (dataset_of(source) if source else ""),
         pretrained_on=backbone.get("dataset", dataset),
-        size=backbone.get("spec", {}).get("size", 32 if dataset in ("cifar-fs", "fc100") else 84),
+        size=backbone.get("spec", published_input(dataset, s2m2=False) if dataset else {"size": 224})["size"],
         way=episode.way,
         shot=episode.shot,
         preset=preset,

@@ -15,6 +15,7 @@ from fslcli.errors import UserError
 from fslcli.methods import Method
 from fslcli.methods.fine_tuning import FineTuner
 from fslcli.methods.task import Base, Head, Task
+from fslcli.methods.teacher import from_arrays
 from fslcli.models.encoder import Encoder
 from fslcli.settings.methods import MethodSettings
 from fslcli.stages.chunks import Chunk
@@ -65,12 +66,7 @@ class Evaluation:
         return features.index_select(0, self.tensor(rows.ravel())).view(*rows.shape, -1)
 
     def task(self, numbers: range, episodes: Episodes) -> Task:
-        teacher = None
-        if self.labels_file:
-            rows = slice(numbers.start, numbers.stop)
-            teacher = Head(
-                *(self.tensor(self.labels_file.read(f"teacher/{part}", rows)) for part in ("weight", "bias"))
-            )
+        teacher = from_arrays(self.labels_file.read, numbers, self.runtime.device) if self.labels_file else None
         query = self.gather(self.features, episodes.query) if self.settings.transductive else None
         chance = Chance(self.settings.episode.seed, numbers)
         return Task(

@@ -138,8 +138,9 @@ def _shared_classes(backbone: File, images: File, settings: ExtractSettings) -> 
     if shared and (settings.overlap == "refuse" or shared & unnamed):
         drop = "" if shared & unnamed else "overlap=drop` to leave them out, or `--set "
         raise UserError(
-            f"{len(shared)} evaluated classes of {images.about['dataset']} are base classes of the backbone, which would "
-            f"flatter the results: {some(sorted(shared))}. Run `fsl extract-features` with `--set {drop}overlap=allow`."
+            f"{len(shared)} evaluated classes of {images.about['dataset']} are base classes of the backbone, "
+            f"which would flatter the results: {some(sorted(shared))}. "
+            f"Run `fsl extract-features` with `--set {drop}overlap=allow`."
         )
     return shared
 

@@ -1,11 +1,11 @@
 """`fsl import`: other tools' features and checkpoints to our files."""
 
-import hashlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
 from fslcli.data.catalog import CATALOG, identify
+from fslcli.data.photos import content_hash
 from fslcli.data.pickles import check_data_file
 from fslcli.errors import UserError
 from fslcli.settings.base import Overrides, build, flatten
@@ -48,8 +48,7 @@ def _canonical(dataset: str) -> str:
 
 def _content_hash(path: Path) -> str:
     check_data_file(path)
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return content_hash(path)
 
 
 def _import_features(run: Run, splits: dict[Any, Path], dataset: str) -> Path:

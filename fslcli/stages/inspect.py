@@ -3,10 +3,10 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
 from fslcli.errors import UserError
-from fslcli.report import text
+from fslcli.report import quality, text
 from fslcli.stages.outcomes import outcome_of
 from fslcli.stages.run import PathLike
 from fslcli.store import backbones
@@ -15,7 +15,7 @@ from fslcli.store.workspace import Workspace
 
 
 def inspect(path: PathLike | None = None, *, workspace: PathLike | None = None, clean: bool = False) -> str:
-    """Describe a file, or without one the workspace. `clean` first removes what is unfinished or cheap to make again."""
+    """Describe a file, or without one the workspace. `clean` first removes what is unfinished or held twice."""
     space = Workspace(workspace)
     if path and clean:
         raise UserError("--clean frees space in the whole workspace. Give it no file.")
@@ -47,7 +47,7 @@ def _line(file: File) -> str:
     return f"{file.path.name}  {text.size(file.path.stat().st_size)}" + (f"  {summary}" if summary else "")
 
 
-def _bytes_in(folder: Any) -> int:
+def _bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
@@ -73,7 +73,11 @@ def _list(space: Workspace) -> Iterator[str]:
             yield from branch(file.stated_fingerprint, indent + ("   " if last else "│  "))
 
     yield from branch(None, "")
-    for name, folder in (("Unfinished work", space.unfinished), ("Downloads", space.root / "downloads")):
+    for name, folder in (
+        ("Unfinished work", space.unfinished),
+        ("Features of single images", space.descriptors),
+        ("Downloads", space.root / "downloads"),
+    ):
         if size := _bytes_in(folder):
             yield f"{name}: {text.size(size)}"
 
@@ -89,6 +93,8 @@ def _describe(file: File, space: Workspace) -> Iterator[str]:
         interval = "" if row.ci95 is None else f" ± {row.ci95:.2f}"
         kind = " (transductive)" if row.transductive else ""
         yield f"{row.method}{kind} on {row.dataset}: {row.accuracy:.2f}{interval}% over {row.episodes:,} episodes"
+    if file.kind == "classifier":
+        yield from quality.describe(file.about["report"])
     yield "Made with: " + ", ".join(f"{key} {value}" for key, value in file.provenance.items())
     if file.inputs:
         yield "Made from:"

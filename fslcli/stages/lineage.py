@@ -78,8 +78,8 @@ def find_source(run: Run, source: PathLike | None, dataset: PathLike | None, bac
     if backbone and backbone not in ARCHITECTURES:
         return timm_backbone(run, backbone)
     raise UserError(
-        f"{run.workspace.root} holds no {backbone or 'backbone'} to start from. Run `fsl pretrain` or `fsl import` first, "
-        "or name a timm model with --backbone."
+        f"{run.workspace.root} holds no {backbone or 'backbone'} to start from. "
+        "Run `fsl pretrain` or `fsl import` first, or name a timm model with --backbone."
     )
 
 

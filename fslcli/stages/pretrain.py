@@ -17,7 +17,7 @@ from fslcli.stages.datasets import images_for
 from fslcli.stages.run import Job, PathLike, Run, RunOptions
 from fslcli.store import backbones
 from fslcli.store.atomic import replacing
-from fslcli.store.hdf5 import Content, File
+from fslcli.store.hdf5 import Arrays, Content, File
 
 if TYPE_CHECKING:
     from fslcli.models.encoder import Encoder
@@ -92,7 +92,15 @@ def _train(run: Run, job: Job, images: File, settings: PretrainSettings) -> Cont
         sizes = [steps * batch for steps, batch in shapes]
         done = sum(sizes[: training.epoch]) + sum(training.step * batch for _, batch in shapes[training.epoch :][:1])
         saved_at = time.monotonic()
-        with progress("Pretraining", sum(sizes), "image", done) as advance:
+
+        def effort(position: float) -> float:
+            """An image of half the side costs about a third."""
+            a_generation = sum(sizes[: settings.epochs])
+            generations, rest = divmod(position, a_generation)
+            cheap = settings.half_size_share * a_generation
+            return position - 2 / 3 * (generations * cheap + min(rest, cheap))
+
+        with progress("Pretraining", sum(sizes), "image", done, effort) as advance:
             for count in training.run(_validator(images, settings)):
                 advance(count, _status(training.curve, training.epochs))
                 if team.leads() and time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
@@ -104,7 +112,11 @@ def _train(run: Run, job: Job, images: File, settings: PretrainSettings) -> Cont
     about = backbones.describe(
         settings.backbone, images.about["dataset"], settings.recipe, generations=settings.distill.generations
     )
-    arrays = {**backbones.weight_arrays(training.encoder), **curve, "classes": images.read_names("base/classes")}
+    arrays: Arrays = {
+        **backbones.weight_arrays(training.encoder),
+        **curve,
+        "classes": images.read_names("base/classes"),
+    }
     return Content(arrays, about, runtime.describe() | {"processes": team.size()})
 
 

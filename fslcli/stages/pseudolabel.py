@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
-
 from fslcli.errors import UserError
 from fslcli.settings.base import Overrides, values_of, with_flags
 from fslcli.settings.episodes import episode_flags
@@ -14,6 +12,8 @@ from fslcli.stages.chunks import Chunk
 from fslcli.stages.episodic import Compute, evaluated_split, resolve, run_episodes
 from fslcli.stages.extract_features import Data, features_for
 from fslcli.stages.lineage import find_source
+from fslcli.stages.own_classifier import own_labels, own_settings
+from fslcli.stages.own_images import own_features
 from fslcli.stages.run import Job, PathLike, Run, RunOptions
 from fslcli.store import backbones
 from fslcli.store.features import FeatureSplit, dataset_of
@@ -25,6 +25,8 @@ CHUNK_LOGITS = 2**25
 def pseudolabel(
     source: PathLike | None = None,
     *,
+    support: PathLike | None = None,
+    unlabeled: PathLike | None = None,
     backbone: str | None = None,
     dataset: PathLike | None = None,
     data: PathLike | None = None,
@@ -44,9 +46,15 @@ def pseudolabel(
     run = Run.of(**options)
     given = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
     resolve(LabelSettings, "pseudolabel", None, "paper", given)  # A mistyped setting should not wait for extraction.
-    start = find_source(run, source, dataset, backbone, "backbone", "features")
-    features = features_for(run, start, Data(dataset, data, download), named=bool(source))
-    labels = labels_for(run, features, resolve(LabelSettings, "pseudolabel", features, "paper", given))
+    if support or unlabeled:
+        if not (support and unlabeled) or dataset:
+            raise UserError("To label your own images, give both --support and --unlabeled, and no --dataset.")
+        own_settings(LabelSettings, "pseudolabel", None, "paper", given)
+        labels = own_labels(run, own_features(run, source, backbone, support, unlabeled, with_images=True), given)
+    else:
+        start = find_source(run, source, dataset, backbone, "backbone", "features")
+        features = features_for(run, start, Data(dataset, data, download), named=bool(source))
+        labels = labels_for(run, features, resolve(LabelSettings, "pseudolabel", features, "paper", given))
     if csv:
         from fslcli.stages.soft_labels import write_soft_labels
 
@@ -81,12 +89,7 @@ def labels_for(run: Run, features: File, settings: LabelSettings) -> File:
             kept = teacher.kept(teacher.entropy(teacher.pseudolabel(head, base)), settings.filter)
             chunk = evaluation.outcome(numbers, episodes, evaluation.score(head, episodes.query))
             advance(len(numbers))
-            return chunk | {
-                "episode_classes": episodes.classes,
-                "teacher/weight": head.weight.cpu().numpy(),
-                "teacher/bias": head.bias.cpu().numpy(),
-                "kept": np.packbits(kept.cpu().numpy(), axis=1),
-            }
+            return chunk | teacher.as_arrays(head, kept) | {"episode_classes": episodes.classes}
 
         rows = max(settings.teacher.rows, settings.episode.way * settings.episode.shot)
         return max(

@@ -1,5 +1,6 @@
 """One episode's pseudolabels, computed again from its teacher: a labels file is too small to hold them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from fslcli.errors import UserError
 from fslcli.methods import teacher
-from fslcli.methods.task import Base, Head
+from fslcli.methods.task import Base
 from fslcli.report.text import csv_line
 from fslcli.runtime import team
 from fslcli.stages.run import Run
@@ -35,9 +36,7 @@ def check_episode(file: File, episode: int) -> None:
 def soft_labels(run: Run, labels: File, episode: int) -> SoftLabels:
     check_episode(labels, episode)
     base = FeatureSplit(run.workspace.input_of(labels, "features"), "base")
-    head = Head(
-        *(torch.from_numpy(labels.read(f"teacher/{part}", slice(episode, episode + 1))) for part in ("weight", "bias"))
-    )
+    head = teacher.from_arrays(labels.read, range(episode, episode + 1), "cpu")
     logits = teacher.pseudolabel(head, Base(torch.from_numpy(base.features), None))[0]
     names = labels.read_names("classes")
     return SoftLabels(
@@ -54,7 +53,7 @@ def write_soft_labels(run: Run, labels: File, episode: int, path: Path) -> None:
         return
     soft = soft_labels(run, labels, episode)
     if "base/paths" in soft.base.file.shapes:
-        origins = {"path": soft.base.file.read_names("base/paths")}
+        origins: dict[str, Sequence[object]] = {"path": soft.base.file.read_names("base/paths")}
     else:
         origins = {"row": range(len(soft.kept)), "base_class": [soft.base.classes[each] for each in soft.base.labels]}
     with writing_document(run.workspace, path) as draft, draft.open("w", encoding="utf-8", newline="") as file:

@@ -38,6 +38,10 @@ class Workspace:
     def unfinished(self) -> Path:
         return self.root / ".unfinished"
 
+    @property
+    def descriptors(self) -> Path:
+        return self.root / ".descriptors"
+
     def scratch(self, key: str) -> Path:
         """Where work in progress waits to be resumed. It belongs to whoever holds the key's lock."""
         return self.unfinished / key[: 2 * HASH_LENGTH]

@@ -1,0 +1,132 @@
+import contextlib
+import io
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from PIL import Image
+
+import fslcli
+from fslcli import cli
+
+settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+TINY = {"backbone": {"name": "conv4", "width": 0.25, "size": 16}, "batch": 16, "val_episodes": 10, "augment.pad": 1}
+QUICK = {
+    "lp.epochs": 5,
+    "ft.epochs": 2,
+    "student": {"steps": 3, "base_batch": 8, "support_batch": 10},
+    "teacher.rows": 10,
+    "mixup": {"count": 12, "anchors": 3},
+    "dc.samples": 20,
+    "steps": 10,
+}
+
+
+def quick(method):
+    """The settings that make this method take milliseconds."""
+    from fslcli.methods import METHODS
+    from fslcli.settings.base import flatten, values_of
+
+    own = values_of(METHODS[method].settings())
+    return {key: value for key, value in flatten(QUICK).items() if key in own}
+
+
+def as_flags(values):
+    from fslcli.settings.base import flatten
+
+    return [part for key, value in flatten(values).items() for part in ("--set", f"{key}={value}")]
+
+
+def pictures(label, count, side=16, noise=70):
+    """Noisy copies of a pattern that belongs to the class."""
+    random = np.random.default_rng(label)
+    pattern = random.uniform(70, 185, (4, 4, 3)).repeat(side // 4, 0).repeat(side // 4, 1)
+    return (pattern + random.normal(0, noise, (count, side, side, 3))).clip(0, 255).astype(np.uint8)
+
+
+def write_classes(root, classes, count, first_label=0, **options):
+    for label, name in enumerate(classes, first_label):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for index, picture in enumerate(pictures(label, count, **options)):
+            Image.fromarray(picture).save(root / name / f"{index:03}.png")
+    return root
+
+
+@dataclass
+class Lab:
+    """A small data set and what the first stages make of it."""
+
+    data: Path
+    workspace: Path
+    backbone: Path
+    features: Path
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lab")
+    names = [f"{split}/{split}-{index}" for split in ("train", "val", "test") for index in range(6)]
+    data, workspace = write_classes(root / "patterns", names, 24), root / "work space"
+    backbone = fslcli.pretrain(data, epochs=2, settings=TINY, workspace=workspace)
+    return Lab(data, workspace, backbone, fslcli.extract_features(backbone, workspace=workspace))
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Each test has its own workspace and working folder."""
+    monkeypatch.setenv("FSL_WORKSPACE", str(tmp_path / "workspace"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "workspace"
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def path(self):
+        assert self.code == 0, self.err
+        [line] = self.out.splitlines()
+        return Path(line)
+
+    def refused(self, *words):
+        assert (self.code, self.out) == (2, ""), self.err
+        assert all(str(word) in self.err for word in words), self.err
+
+
+@pytest.fixture
+def fsl(monkeypatch, tmp_path):
+    """Runs the real command line in this process, which spares each call the import of torch."""
+
+    def run(*arguments, stdin=None):
+        source = Path(os.devnull) if stdin is None else tmp_path / ".stdin"
+        if stdin is not None:
+            source.write_text(stdin)
+        out, err = io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
+        with source.open() as file, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            monkeypatch.setattr(sys, "argv", ["fsl", *map(str, arguments)])
+            monkeypatch.setattr(sys, "stdin", file)
+            with pytest.raises(SystemExit) as exit:
+                cli.main()
+        return Ran(exit.value.code or 0, out.buffer.getvalue().decode(), err.getvalue())
+
+    return run
+
+
+def shell(command, **options):
+    done = subprocess.run(
+        ["bash", "-o", "pipefail", "-c", command], stdin=subprocess.DEVNULL, capture_output=True, text=True, **options
+    )
+    return Ran(done.returncode, done.stdout, done.stderr)

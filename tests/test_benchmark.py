@@ -1,0 +1,243 @@
+import csv
+import io
+import json
+import shutil
+from html.parser import HTMLParser
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import stats
+
+import fslcli
+from fslcli.report.statistics import estimate, holm
+from fslcli.settings.suites import builtin_suites, load_suite, suite_path
+from fslcli.store.hdf5 import File
+from tests.conftest import QUICK, as_flags, quick, write_classes
+
+AWKWARD = ["=SUM(A1)", "<script>alert(1)<", "a_b 5% $x^$", '[red]"q", \\', "line\nbreak|\u65e5\u672c"]
+
+
+def accuracies(results, features):
+    with h5py.File(results) as file, h5py.File(features) as source:
+        return 100 * (source["novel/labels"][:][file["query"][:]] == file["predicted"][:]).mean(1)
+
+
+def test_rows_and_differences_are_scipys(lab, fsl):
+    table = json.loads(
+        fsl(
+            "benchmark",
+            lab.features,
+            "--method",
+            "ncm",
+            "--method",
+            "logistic",
+            "--method",
+            "firth",
+            "--shot",
+            1,
+            "--episodes",
+            40,
+            "--format",
+            "json",
+        ).out
+    )
+    scores = {row["method"]: accuracies(row["file"], lab.features) for row in table["rows"]}
+    for row in table["rows"]:
+        own = scores[row["method"]]
+        assert (row["dataset"], row["way"], row["shot"], row["episodes"]) == ("patterns", 5, 1, 40)
+        assert (row["accuracy"], row["ci95"]) == pytest.approx((own.mean(), stats.t.ppf(0.975, 39) * stats.sem(own)))
+        assert row["seconds"] > 0 and row["transductive"] is False and row["outside_data"] is False
+    assert len(table["differences"]) == 3
+    for each in table["differences"]:
+        test = stats.ttest_rel(scores[each["method"]], scores[each["baseline"]])
+        assert (each["difference"] + each["ci95"], each["p"]) == pytest.approx(
+            (test.confidence_interval().high, test.pvalue)
+        )
+    smallest = min(table["differences"], key=lambda each: each["p"])
+    assert smallest["p_holm"] == pytest.approx(min(1, 3 * smallest["p"]))
+
+
+@given(st.lists(st.floats(0, 1), max_size=8), st.floats(0.001, 0.5))
+def test_holm_rejects_what_the_step_down_procedure_does(p_values, level):
+    rejected = 0
+    while rejected < len(p_values) and sorted(p_values)[rejected] * (len(p_values) - rejected) <= level:
+        rejected += 1
+    assert (
+        sorted(p for p, corrected in zip(p_values, holm(p_values), strict=True) if corrected <= level)
+        == sorted(p_values)[:rejected]
+    )
+
+
+def test_one_episode_has_no_interval_and_equal_results_no_difference():
+    assert estimate(np.array([3.0])).ci95 is None
+    assert estimate(np.zeros(5)).p == 1
+
+
+def test_only_the_same_episodes_are_paired(lab):
+    def results(method, **options):
+        return fslcli.adapt(lab.features, method=method, **{"episodes": 10} | options)
+
+    for change in ({"seed": 1}, {"queries": 5}, {"split": "val"}, {"settings": {"episode.imbalance": 2}}):
+        table = fslcli.benchmark([results("ncm"), results("logistic", **change)])
+        assert table.differences == [] and "different episodes" in table.notes[0]
+    [shared] = fslcli.benchmark([results("ncm"), results("logistic", episodes=25)]).differences
+    assert shared.episodes == 10
+
+
+def test_a_grid_applies_to_the_methods_that_have_the_setting_and_is_cached(lab, fsl, workspace):
+    command = (
+        "benchmark",
+        lab.features,
+        "--method",
+        "ncm",
+        "--method",
+        "logistic",
+        "--way",
+        2,
+        "--way",
+        3,
+        "--episodes",
+        5,
+        "--format",
+        "json",
+    )
+    rows = json.loads(fsl(*command, "--grid", "l2=0.1,10").out)["rows"]
+    assert [(row["label"], row["way"]) for row in rows] == [
+        (label, way) for way in (2, 3) for label in ("ncm", "logistic l2=0.1", "logistic l2=10.0")
+    ]
+    assert fsl(*command, "--grid", "l2=10,0.1,1").err.count("episodes in") == 2
+    fsl(*command, "--grid", "lp.lr=1,2").refused("lp.lr")
+    fsl(*command, "--grid", "l2=1,-1").refused("l2", "greater than 0")
+
+
+def test_tuning_chooses_on_validation_and_evaluates_once_on_novel(lab, workspace):
+    table = fslcli.benchmark(
+        lab.features, method="firth", shot=1, episodes=20, tune={"firth": []}, settings={"lp.epochs": 20}
+    )
+    tried = [
+        (file.settings["episode.split"], file.settings["lp.firth"], fslcli.benchmark(file.path).rows[0].accuracy)
+        for file in map(File, workspace.glob("results*"))
+    ]
+    validation = {strength: score for split, strength, score in tried if split == "val"}
+    [chosen] = [strength for split, strength, _ in tried if split == "novel"]
+    assert sorted(validation) == [0, 0.1, 0.3, 1, 3, 10, 30, 100]
+    assert validation[chosen] == max(validation.values()) and table.rows[0].settings["lp.firth"] == chosen
+
+
+@pytest.mark.parametrize("name", builtin_suites())
+def test_every_suite_runs_and_marks_what_differs_from_the_paper(lab, name):
+    suite = load_suite(name)
+    settings = quick("felmi" if name.startswith("felmi") else "lpftfb")
+    table = fslcli.benchmark(lab.features, suite=name, episodes=1, settings=settings)
+    assert [row.label for row in table.rows] == [row.label for row in suite.rows] * len(suite.shots)
+    assert len({row.file for row in table.rows}) == len(table.rows)
+    assert {row.differs for row in table.rows if row.published} == {("backbone", "data", "settings")}
+    assert "differs in: backbone, data, settings" in str(table)
+
+
+def test_a_copied_suite_is_the_users_own(lab, fsl, tmp_path):
+    shutil.copy(suite_path("lpftfb-ablation"), mine := tmp_path / "mine.toml")
+    mine.write_text(mine.read_text().replace("{ mini = { 1 = 65.17 }", "{ patterns = { 1 = 12.34 }"))
+    assert "12.34*" in fsl("benchmark", lab.features, "--suite", mine, "--episodes", 1, *as_flags(quick("lpftfb"))).out
+    mine.write_text("title = 'x'\n[[rows]]\nmethd = 'ncm'")
+    fsl("benchmark", lab.features, "--suite", mine).refused("mine.toml", "method")
+    assert "felmi-table10" in fsl("benchmark", "--suite", "list").out
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.addresses, self.text = set(), [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_users_text_stays_text_in_every_format(tmp_path, name):
+    np.savez("f.npz", features=np.random.default_rng(0).normal(size=(100, 4)), labels=np.array(AWKWARD).repeat(20))
+    table = fslcli.benchmark(fslcli.import_file("f.npz", dataset=name), method=["ncm", "logistic"], episodes=3)
+    shown = name.replace("\n", "\\n")
+    assert shown in table.render()
+    assert json.loads(table.render("json"))["rows"][0]["dataset"] == name
+    assert next(csv.DictReader(io.StringIO(table.render("csv"))))["dataset"] == ("'" if name[0] == "=" else "") + name
+    page = Page(table.render("html"))
+    assert name in page.text and "script" not in page.tags
+    assert len(page.addresses) == 2 and all(address.startswith("data:") for address in page.addresses)
+    caption = next(line for line in table.render("latex").splitlines() if line.startswith(r"\caption"))
+    assert (
+        caption.count("$") == caption.count(r"\$") and caption.count("%") == caption.count(r"\%") and "^" not in caption
+    )
+    assert "<script" not in table.render("markdown").replace("\\<", "")
+    assert fslcli.plot(table.rows[0].file, output="confusion.svg").stat().st_size
+
+
+def test_output_takes_its_format_from_the_suffix_and_never_replaces_a_strangers_file(lab, fsl, tmp_path):
+    command = ("benchmark", lab.features, "--method", "ncm", "-o", "table.tex", "--episodes")
+    for episodes in (2, 3):
+        assert f"{episodes} episodes" in fsl(*command, episodes).path.read_text()
+    (tmp_path / "table.tex").write_text("edited by hand")
+    fsl(*command, 4, "--force").refused("table.tex")
+    assert (tmp_path / "table.tex").read_text() == "edited by hand"
+
+
+def test_soft_labels_as_csv_agree_with_the_labels_file(lab, fsl):
+    labels = File(
+        fsl(
+            "pseudolabel",
+            lab.features,
+            "--episodes",
+            3,
+            "--csv",
+            "soft.csv",
+            "--csv-episode",
+            2,
+            *as_flags(quick("teacher")),
+        ).path
+    )
+    with open("soft.csv") as file:  # noqa: PTH123
+        rows = list(csv.DictReader(file))
+    features = File(lab.features).read("base/features")
+    logits = features / np.linalg.norm(features, axis=1, keepdims=True) @ labels.read(
+        "teacher/weight", 2
+    ).T + labels.read("teacher/bias", 2)
+    shares = np.array([[float(value) for key, value in row.items() if key.startswith("p:")] for row in rows])
+    np.testing.assert_allclose(shares, np.exp(logits) / np.exp(logits).sum(1, keepdims=True), atol=1e-5)
+    np.testing.assert_allclose([float(row["entropy"]) for row in rows], stats.entropy(shares, axis=1), atol=1e-4)
+    assert sum(int(row["kept"]) for row in rows) >= 125
+    fsl("pseudolabel", lab.features, "--episodes", 3, "--csv", "x.csv", "--csv-episode", 3).refused("no episode 3")
+
+
+def test_every_plot_draws_something_in_each_format(lab, fsl, tmp_path):
+    data = write_classes(tmp_path / "$awk_ward$", AWKWARD, 20, first_label=40)
+    features = fslcli.extract_features(lab.backbone, dataset=data)
+    labels = fslcli.pseudolabel(features, episodes=2, settings=quick("teacher"))
+    felmi = fslcli.adapt(labels, settings={key: QUICK[key] for key in ("student", "mixup")})
+    grid = fsl(
+        "benchmark", features, "--method", "logistic", "--grid", "l2=0.1,1", "--episodes", 3, "--format", "paths"
+    ).out
+    for kind, files in {
+        "training": lab.backbone,
+        "classes": features,
+        "entropy": labels,
+        "neighbours": labels,
+        "tsne": felmi,
+        "confusion": felmi,
+        **dict.fromkeys(("sweep", "differences", "accuracy"), grid),
+    }.items():
+        with Image.open(fsl("plot", "--kind", kind, stdin=str(files)).path) as image:
+            assert len(np.unique(np.asarray(image.convert("L")))) > 50, kind
+    assert "sweep" in fsl("plot", stdin=grid).path.name
+    assert fsl("plot", labels, "-o", "a.pdf").path.read_bytes().startswith(b"%PDF")
+    assert "a_b 5% $x^$" in fsl("plot", felmi, "-o", "a.svg").path.read_text()
+    fsl("plot", labels, "--kind", "sweep").refused("results")
+    fsl("plot", labels, "-o", "a.gif").refused(".png")
