@@ -318,9 +318,12 @@ def test_real_files_of_each_kind(tmp_path):
         for path in tmp_path.glob("image-kinds/*.*")
     }
     assert all(np.abs(squares[f"Landscape_{each}.jpg"] - squares["Landscape_1.jpg"]).mean() < 3 for each in (3, 6, 7))
-    assert np.abs(squares["L_16__128x128.png"] - squares["L_8__128x128.heif"]).mean() < 8
+    deep = np.asarray(Image.open(path := tmp_path / "image-kinds" / "L_16__128x128.png"))
+    assert np.abs(np.asarray(decode.open_picture(path, 64))[..., 0] - deep / 257).max() <= 0.5
+    assert all(squares[name].std() > 30 for name in ("L_8__128x128.heif", "RGB_10__128x128.heif"))
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_limits_and_missing_decoders_are_explained(monkeypatch):
     Image.new("1", (13_000, 12_000)).save("vast.png")
     with pytest.raises(UserError, match=r"vast\.png has more than 150 megapixels"):

@@ -294,7 +294,7 @@ def test_published_overlaps_are_found_even_where_files_only_number_their_classes
 
 def test_glyphs_hold_no_digit_and_no_look_alike():
     characters = set(embedded.distinct_characters())
-    assert len(characters) >= sum(embedded.CLASSES.values())
+    assert len(characters) >= 200
     assert not any(unicodedata.category(each).startswith("N") for each in characters)
     for alike in (
         "A\u0391\u0410",

@@ -3,14 +3,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.linear_model import RidgeClassifier
 from sklearn.neighbors import NearestCentroid
 
 from benchmarks import plain
 from fslcli.data.chance import Chance
-from fslcli.methods import cosine, dc, logistic, ncm, tim
+from fslcli.methods import auto, cosine, dc, logistic, ncm, tim
 from fslcli.methods.task import Base, Task, Transform, unit
 from fslcli.models.losses import firth_loss
-from fslcli.settings.methods import Calibration, LinearProbing, LogisticSettings, NcmSettings, TimSettings
+from fslcli.settings.methods import AutoSettings, Calibration, LinearProbing, LogisticSettings, NcmSettings, TimSettings
 
 
 def make_task(episodes, sizes, dimension, seed=0, **more):
@@ -92,6 +93,37 @@ def test_logistic_ends_where_autograds_gradient_vanishes(strength, scale):
     loss = plain.firth_loss(features[0].double() @ weight.T + bias, torch.tensor(task.classes), strength)
     (loss + weight.square().sum() / 2 / 120).backward()
     assert max(weight.grad.abs().max(), bias.grad.abs().max()) < 5e-4 * scale
+
+
+@pytest.mark.parametrize("dimension", [5, 60])
+def test_autos_candidates_are_ridge_regression_and_a_shrunken_discriminant(dimension):
+    task = make_task(1, [6, 2, 4], dimension)
+    support, query, classes = task.support[0], task.query[0], torch.tensor(task.classes)
+    ridge, discriminant = (
+        torch.nn.functional.linear(query, *auto._train(support, classes, auto.Candidate(0, each, 0.5)))
+        for each in (False, True)
+    )
+    oracle = (
+        RidgeClassifier(0.5, class_weight="balanced")
+        .fit(support.numpy(), task.classes)
+        .decision_function(query.numpy())
+    )
+    np.testing.assert_allclose(ridge, (oracle - oracle.mean(1, keepdims=True)) / 2, atol=1e-3)
+
+    means = task.class_means(support)
+    scatter = (support - means[classes]).T @ (support - means[classes])
+    precision = torch.linalg.inv(torch.eye(dimension) + scatter / (0.5 * scatter.trace() / 9))
+    distances = torch.einsum("qcd,de,qce->qc", query[:, None] - means, precision, query[:, None] - means)
+    torch.testing.assert_close(discriminant.log_softmax(1), (-distances / 2).log_softmax(1), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("telling", [0, 1])
+def test_auto_leans_on_the_layer_that_tells_the_classes_apart(telling):
+    signal = make_task(1, [8] * 4, 100)
+    parts = [signal.support, torch.randn(1, 32, 100, generator=torch.Generator().manual_seed(0))]
+    task = Task(torch.cat(parts[:: 1 - 2 * telling], dim=2), signal.classes, signal.chance, blocks=(100, 100))
+    norms = [part.norm() for part in auto.fit(task, AutoSettings()).weight.split(100, dim=2)]
+    assert norms[telling] > 2 * norms[1 - telling]
 
 
 def test_ncm_is_the_nearest_centroid_of_centred_unit_features():

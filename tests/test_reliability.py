@@ -135,7 +135,7 @@ def test_a_full_or_read_only_disk_is_named(lab, fsl, monkeypatch):
 def test_a_closed_pipe_ends_quietly(lab):
     process = start("fsl", "inspect", lab.features)
     process.stdout.close()
-    assert (process.stderr.read(), process.wait()) == ("", 141)
+    assert (process.stderr.read(), process.wait()) == ("", 1)
 
 
 def test_output_replaces_only_our_own_files_of_that_kind(lab, fsl, tmp_path):
@@ -157,7 +157,7 @@ def other_values(value):
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, int | float):
-        return [value + 1, value / 2]
+        return [value + 1, value / 2 or 0.5]
     if isinstance(value, list):
         return [value[:-1], [each / 2 for each in value if isinstance(each, float)]]
     return [

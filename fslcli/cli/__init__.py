@@ -1,7 +1,6 @@
 """The command line: one module a command, from flags to a stage. Nothing heavy is imported until a command runs."""
 
 import errno
-import os
 import sys
 from typing import Annotated
 
@@ -78,15 +77,7 @@ def _explain(error: Exception) -> str | None:
 
 def main() -> None:
     try:
-        try:
-            app(prog_name="fsl")
-        finally:
-            sys.stdout.flush()
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
-        sys.exit(141)
+        app(prog_name="fsl")  # typer ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1.
     except Exception as error:
         if (message := _explain(error)) is None:
             raise

@@ -119,6 +119,7 @@ def emit(text: str) -> None:
 
     if team.leads():
         sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+        sys.stdout.buffer.flush()
 
 
 def emit_path(path: Path) -> None:

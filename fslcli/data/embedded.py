@@ -10,9 +10,9 @@ from fslcli.data.layouts import Item
 
 SIDE, CANVAS = 28, 56
 IMAGES_A_CLASS = 60
-CLASSES = {"base": 180, "val": 40, "novel": 60}
-LOOK_ALIKE = 0.86
-"""Characters whose blurred shapes correlate above this, in any font, count as the same."""
+NOVEL_CLASSES, VAL_CLASSES = 60, 40
+LOOK_ALIKE, LIKE_A_DIGIT, LEANS = 0.86, 0.8, (0, -45, 45)
+"""Characters whose blurred shapes correlate above these, in any font and upright or leaning, count as the same."""
 
 FONTS = [
     *(f"DejaVuSans{family}{style}.ttf" for family in ("", "Mono") for style in ("", "-Bold", "-Oblique")),
@@ -40,10 +40,10 @@ def glyphs() -> list[Item]:
     drawings = distinct_characters()
     random = np.random.default_rng(0)
     characters = random.permutation(list(drawings))
-    splits = [split for split, count in CLASSES.items() for _ in range(count)]
+    splits = ["novel"] * NOVEL_CLASSES + ["val"] * VAL_CLASSES + ["base"] * len(characters)
     return [
         Item(split, unicodedata.name(character).lower(), _distort(forms[index % len(forms)], random))
-        for split, character in zip(splits, characters[: len(splits)], strict=True)
+        for split, character in zip(splits, characters, strict=False)
         for forms in [drawings[character]]
         for index in range(IMAGES_A_CLASS)
     ]
@@ -73,10 +73,11 @@ def distinct_characters() -> dict[str, list[Image.Image]]:
         if len(having) < 6:
             continue
         forms = [_draw(character, fonts[index][0]) for index in having]
-        shape = np.zeros((len(FONTS), 16 * 16), np.float32)
-        shape[having] = [_shape(form) for form in forms]
-        if character.isdigit() or (shapes[:, :count] @ shape[..., None]).max() < LOOK_ALIKE:
-            shapes[:, count], count = shape, count + 1
+        shape = np.zeros((len(FONTS), len(LEANS), 16 * 16), np.float32)
+        shape[having] = [_shapes(form) for form in forms]
+        likeness = (shapes[:, :count] @ shape.transpose(0, 2, 1)).max((0, 2))
+        if character.isdigit() or (likeness.max() < LOOK_ALIKE and likeness[:10].max() < LIKE_A_DIGIT):
+            shapes[:, count], count = shape[:, 0], count + 1
             if not character.isdigit():
                 chosen[character] = forms
     return chosen
@@ -93,14 +94,18 @@ def _draw(character: str, font: ImageFont.FreeTypeFont) -> Image.Image:
     )
 
 
-def _shape(form: Image.Image) -> np.ndarray:
-    values = np.asarray(form.filter(ImageFilter.GaussianBlur(1)).resize((16, 16)), np.float32).ravel()
-    values -= values.mean()
-    return values / max(float(np.linalg.norm(values)), 1e-6)
+def _shapes(form: Image.Image) -> np.ndarray:
+    """[lean, pixel], centred and of unit length."""
+    small = form.filter(ImageFilter.GaussianBlur(1)).resize((16, 16))
+    values = np.array([small.rotate(lean, Image.Resampling.BICUBIC) for lean in LEANS], np.float32).reshape(
+        len(LEANS), -1
+    )
+    values -= values.mean(1, keepdims=True)
+    return values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-6)
 
 
 def _distort(form: Image.Image, random: np.random.Generator) -> np.ndarray:
-    angle = random.uniform(-0.7, 0.7)
+    angle = random.uniform(-0.5, 0.5)
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
     corners = np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]]) @ turn + random.uniform(-0.4, 0.4, (4, 2))
     quad = tuple(((corners + 1) * CANVAS / 2).ravel())

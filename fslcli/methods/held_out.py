@@ -38,8 +38,11 @@ def best_sharpness(logits: Tensor, classes: Tensor) -> float:
     from scipy.optimize import minimize_scalar
 
     spread = max(float(logits.std(1).mean()), 1e-12)
-    best = minimize_scalar(lambda power: float(smoothed_loss(logits * (10**power / spread), classes)), bounds=(-2, 2))
-    return float(10**best.x / spread)
+
+    def loss(power: float) -> float:
+        return float(smoothed_loss(logits * (10**power / spread), classes))
+
+    return float(10 ** minimize_scalar(loss, bounds=(-2, 2), options={"xatol": 0.005}).x / spread)
 
 
 def prototypes(features: Tensor, classes: Tensor) -> Tensor:

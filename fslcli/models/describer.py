@@ -1,4 +1,4 @@
-"""A backbone's features, followed by summaries of its middle layers."""
+"""A backbone's features, followed by the mean and the deviation over the image of some middle layers."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fslcli.models.encoder import Encoder
 from fslcli.models.staged import StagedNetwork
 
-DEPTHS = (0.25, 0.5, 0.75, 1.0)
+DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
 """Where a transformer is tapped, as shares of its blocks."""
 
 
@@ -39,7 +39,12 @@ class Describer(nn.Module):
     def blocks(self, images: Tensor) -> list[Tensor]:
         with self.encoder.runtime.autocast():
             features, maps = self._maps(self.encoder.normalise(self.encoder.clean(images)))
-        return [features.float(), *(each.float().mean((2, 3)) for each in maps)]
+        summaries = [features.float()]
+        for each in maps:
+            places = each.float().flatten(2)
+            mean = places.mean(2, keepdim=True)
+            summaries += [mean[..., 0], (places - mean).square().mean(2).sqrt()]
+        return summaries
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat(self.blocks(images), dim=1)

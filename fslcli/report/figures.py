@@ -41,7 +41,7 @@ def new_figure(
 def save(figure: Figure, file: IO[bytes], format: str) -> None:
     with warnings.catch_warnings(), matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        figure.savefig(file, format=format)
+        figure.savefig(file, format=format, bbox_inches="tight")
 
 
 def as_data_url(figure: Figure) -> str:

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fslcli.settings.base import Settings, group, setting
+from pydantic import Field, PositiveFloat
+
+from fslcli.settings.base import Settings, Several, group, setting
 from fslcli.settings.episodes import EpisodeSettings
 from fslcli.settings.images import Augmentation, published_augmentation
 
@@ -49,8 +51,17 @@ class MethodSettings(Settings):
         return (samples + way) * dimension, 100 * way * samples * min(samples, dimension)
 
 
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
 class AutoSettings(MethodSettings):
-    pass
+    middle_shares: Several[Share] = setting((0.0, 0.3, 0.6, 0.9), "The middle layers' shares to try.", min_length=1)
+    ridge: float = setting(0.3, "The penalty of the ridge regression that is tried.", gt=0)
+    shrinkages: Several[PositiveFloat] = setting((0.03, 0.5), "The shrinkages of the discriminants that are tried.")
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        values, work = super().cost(dimension)
+        return values, max(work, 2**28)  # Episodes are judged one by one.
 
 
 class NcmSettings(MethodSettings):

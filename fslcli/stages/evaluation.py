@@ -93,8 +93,8 @@ class Evaluation:
                 f"Episode {numbers[int(finite.int().argmin())]} gave scores that are NaN or infinite. "
                 "Lower the method's learning rate with --set (--show-config lists them), or try --precision float32."
             )
-        predicted = np.take_along_axis(episodes.classes, chosen.cpu().numpy(), axis=1)
-        truth = self.split.labels[episodes.query]
+        predicted = np.take_along_axis(episodes.classes, chosen.cpu().numpy(), axis=1).astype(np.int32)
+        truth = self.split.labels[episodes.query].astype(np.int32)
         rows = {"support": episodes.support.astype(np.int32), "query": episodes.query.astype(np.int32)}
         chunk = rows | {"predicted": predicted, "truth": truth, "correct": (predicted == truth).mean(1)}
         if self.labels_file:  # The teacher is part of the method's cost.

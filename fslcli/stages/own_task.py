@@ -25,6 +25,8 @@ from fslcli.store import backbones
 from fslcli.store.features import FeatureSplit
 from fslcli.store.hdf5 import Content, File
 
+MOST_EVENED_ROWS = 20_000
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -82,8 +84,15 @@ class OwnTask:
         bank = ImageBank(self.pool.images(self.run.workspace).stored, self.runtime.device)
         return Base(self.tensor(self.pool.features), None, bank)
 
+    def evened(self, rows: np.ndarray) -> np.ndarray:
+        """`rows`, with small classes repeated. The papers' methods expect equal classes, and favour a larger one."""
+        members = [rows[self.support.labels[rows] == each] for each in range(len(self.support.classes))]
+        size = min(max(map(len, members)), MOST_EVENED_ROWS // len(members))
+        return np.concatenate([np.resize(each, max(size, len(each))) for each in members])
+
     def teacher_of(self, rows: np.ndarray) -> Head:
         assert isinstance(self.settings, TeacherSettings)
+        rows = self.evened(rows)
         return teacher.train(
             self.encoder, self.images[rows][None], self.support.labels[rows], self.chance, self.settings
         )
@@ -113,13 +122,14 @@ class OwnTask:
         method, classes = METHODS[self.method], self.support.labels[rows]
         # With no base classes to borrow from, Distribution Calibration takes each class's own statistics.
         base = Base(self.features[rows], classes) if hasattr(self.settings, "dc") else self.base
-        task = Task(self.features[rows][None], classes, self.chance, base, blocks=self.blocks)
+        shown = rows if self.blocks else self.evened(rows)  # `auto` weighs classes itself, and holds images out.
+        task = Task(self.features[shown][None], self.support.labels[shown], self.chance, base, blocks=self.blocks)
         if self.labels and len(rows) == len(self.features):
             task = replace(task, teacher=teacher.from_arrays(self.labels.read, range(1), self.runtime.device))
         elif method.taught:
             task = replace(task, teacher=self.teacher_of(rows))
         if self.tuner:
-            head = self.tuner.fit(replace(task, images=self.images[rows]), advance)
+            head = self.tuner.fit(replace(task, images=self.images[shown]), advance)
             features = self.tuner.objective.embed(self.images)
         else:
             head, features = method.load()(task, self.settings), self.features

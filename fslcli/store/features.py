@@ -59,7 +59,7 @@ class FeatureSplit:
             raise UserError(
                 f"{self.file.path}: /{self.name}/labels should give each row's position in /{self.name}/classes."
             )
-        return labels.astype(np.int32)
+        return labels.astype(np.int64)
 
     @property
     def identity(self) -> str:
