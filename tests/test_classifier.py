@@ -133,6 +133,7 @@ def test_a_table_gives_the_folders_classifier(lab, classifier, photos, start, se
         ("path,label\n=owl/000.png,tit, blue\n", ["line 2", "more cells"]),
         ("path,label\n=owl/000.png,Owl\n=owl/001.png,owl\n", ["'Owl'", "case"]),
         ("path,label\n=owl/000.png,owl\n", ["from 2 to 1,000", "has 1"]),
+        ("path,label\n=owl/000.png,owl\0\n", ["line 2", "control character"]),
         ("path,label\nx.png,wr\u00e9n\n", ["UTF-8"]),
     ],
 )
@@ -264,8 +265,8 @@ def test_timm_models_describe_images_and_fine_tune(name, monkeypatch):
     with CPU.seeded(0):
         encoder = Encoder(pretrained.describe(name).model_copy(update={"size": 32}), CPU)
     task, describer = image_task(encoder, 3, 2, 8), Describer(encoder)
-    assert len(describer.sizes) > 2
-    torch.testing.assert_close(describer.blocks(task.images)[0], task.support[0])
+    assert len(describer.sizes()) == 4
+    torch.testing.assert_close(describer.groups(task.images)[0][0], task.support[0])
     tuner = FineTuner(
         METHODS["lpftfb"].load(), encoder, 3, method_settings("lpftfb", lp={"epochs": 1}, ft={"epochs": 1})
     )

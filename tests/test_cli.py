@@ -55,6 +55,7 @@ def test_every_help_has_an_example(fsl, name):
 
 def test_an_empty_pipe_is_an_error_even_where_the_workspace_would_do(lab, fsl):
     fsl("adapt", "--workspace", lab.workspace, stdin="").refused("stage before")
+    fsl("adapt", "--workspace", lab.workspace, "--backbone", "conv4", stdin="").refused("stage before")
     ran = shell(f"fsl pretrain --dataset nowhere | fsl adapt --workspace '{lab.workspace}'")
     ran.refused("nowhere", "stage before")
     assert "Traceback" not in ran.err

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import unicodedata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 import fslcli
 from fslcli.data import embedded
 from fslcli.data.catalog import identify, published_splits
+from fslcli.data.convert import Spool
 from fslcli.errors import UserError
 from fslcli.settings.images import SPLITS, BackboneSpec
 from fslcli.stages.datasets import images_for
@@ -187,6 +189,13 @@ def test_each_omniglot_character_is_four_classes(tmp_path):
     assert np.array_equal(images[names.index(names[0].replace("@0", "@90"))], np.rot90(images[0]))
 
 
+def test_json_lists_find_names_however_their_accents_are_spelled(tmp_path):
+    root = write_classes(tmp_path / "own", ["wr\u00e9n"], 1)
+    table = {"image_names": ["C:\\data\\wre\u0301n\\000.png"], "image_labels": [4]}
+    (root / "novel.json").write_text(json.dumps(table))
+    assert convert(root).read_names("novel/classes") == ["wr\u00e9n"]
+
+
 def test_a_named_set_is_found_again_even_after_its_files_are_gone(tmp_path):
     first = convert("mini", root := lay_out(as_csv, tmp_path / "mini files"))
     written = first.path.stat().st_ino
@@ -204,6 +213,19 @@ def test_a_changed_image_gives_a_new_file_even_with_its_date_and_size_kept(tmp_p
     Image.new("RGB", (16, 16), "blue").save(path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert convert(root).fingerprint != first.fingerprint
+
+
+def test_an_interrupted_conversion_goes_on_where_it_stopped(tmp_path, workspace, monkeypatch, capsys):
+    root = write_classes(tmp_path / "own", "abc", 40)
+    expected = images_for(Workspace("fresh"), root, SPEC).fingerprint
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Spool, "arrange", mock.Mock(side_effect=KeyboardInterrupt))
+        convert(root)
+    [spool] = workspace.glob(".unfinished/*/spool")
+    os.truncate(spool, 100 * 768 + 5)
+    os.truncate(index := spool.with_name("index"), index.stat().st_size - 7)
+    assert convert(root).fingerprint == expected
+    assert "own: 20 images" in capsys.readouterr().err
 
 
 def test_stray_files_are_passed_over_and_nested_classes_are_named_by_their_path(tmp_path):

@@ -100,7 +100,7 @@ def test_autos_candidates_are_ridge_regression_and_a_shrunken_discriminant(dimen
     task = make_task(1, [6, 2, 4], dimension)
     support, query, classes = task.support[0], task.query[0], torch.tensor(task.classes)
     ridge, discriminant = (
-        torch.nn.functional.linear(query, *auto._train(support, classes, auto.Candidate(0, each, 0.5)))
+        torch.nn.functional.linear(query, *auto._train(support, classes, auto.Candidate((), each, 0.5)))
         for each in (False, True)
     )
     oracle = (
@@ -121,7 +121,7 @@ def test_autos_candidates_are_ridge_regression_and_a_shrunken_discriminant(dimen
 def test_auto_leans_on_the_layer_that_tells_the_classes_apart(telling):
     signal = make_task(1, [8] * 4, 100)
     parts = [signal.support, torch.randn(1, 32, 100, generator=torch.Generator().manual_seed(0))]
-    task = Task(torch.cat(parts[:: 1 - 2 * telling], dim=2), signal.classes, signal.chance, blocks=(100, 100))
+    task = Task(torch.cat(parts[:: 1 - 2 * telling], dim=2), signal.classes, signal.chance, groups=[[100], [100]])
     norms = [part.norm() for part in auto.fit(task, AutoSettings()).weight.split(100, dim=2)]
     assert norms[telling] > 2 * norms[1 - telling]
 

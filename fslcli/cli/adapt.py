@@ -64,7 +64,7 @@ def command(
             return o.emit(support_settings(name, support, source, backbone, preset, given))
         return o.emit_settings(method_settings(name, source, dataset, backbone, preset or "paper", given, workspace))
     path = fslcli.adapt(
-        o.inputs(sources, unless=backbone or support),
+        o.inputs(sources, unless=o.stands_alone(backbone) or support),
         support=support,
         unlabeled=unlabeled,
         method=method,

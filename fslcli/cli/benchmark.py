@@ -80,7 +80,7 @@ def command(
             o.emit(f"## {cell.entry.label or cell.method}\n{as_toml(chosen)}\n")
         return None
     table = fslcli.benchmark(
-        o.inputs(sources, unless=backbone),
+        o.inputs(sources, unless=o.stands_alone(backbone)),
         method=method,
         way=way,
         shot=shot,

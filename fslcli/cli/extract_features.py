@@ -33,7 +33,7 @@ def command(
     if show_config:
         return o.emit_settings(build(ExtractSettings, given))
     run = o.running(workspace, output, force, device, precision)
-    source = o.one_input(source, unless=backbone)
+    source = source if o.stands_alone(backbone) else o.one_input(source)
     return o.emit_path(
         fslcli.extract_features(
             source, backbone=backbone, dataset=dataset, data=data, download=download, settings=given, **run

@@ -90,6 +90,13 @@ def is_piped() -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
+def stands_alone(backbone: str | None) -> bool:
+    """Whether --backbone is itself an input, as a file or a timm model, and does not merely narrow the workspace."""
+    from fslcli.settings.images import ARCHITECTURES
+
+    return bool(backbone and (Path(backbone).is_file() or not backbone.startswith(ARCHITECTURES)))
+
+
 def inputs(arguments: list[Path] | Path | None, unless: object = None) -> list[Path]:
     """The arguments; without any, the paths piped in. `unless` is a flag that stands for the input."""
     from fslcli.runtime import team

@@ -45,7 +45,7 @@ def command(
     if show_config:
         return o.emit_settings(method_settings(None, source, dataset, backbone, "paper", given, workspace))
     path = fslcli.pseudolabel(
-        o.one_input(source, unless=backbone or support),
+        o.one_input(source, unless=o.stands_alone(backbone) or support),
         support=support,
         unlabeled=unlabeled,
         backbone=backbone,

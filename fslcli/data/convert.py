@@ -1,6 +1,8 @@
 """Any layout to square images in one canonical order, so that the same images always give the same arrays."""
 
 import hashlib
+import json
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -11,11 +13,11 @@ import numpy as np
 from fslcli.data.decode import open_picture, to_square
 from fslcli.data.layouts import Item
 from fslcli.errors import UserError
-from fslcli.runtime.threads import in_threads
+from fslcli.runtime.threads import CORES, in_threads
 from fslcli.settings.images import SPLITS
 
 MAX_CLASSES = 100_000
-ITEMS_A_TASK = 32
+IMAGES_A_TASK, TINY_IMAGES_A_TASK, TINY_SIDE = 8, 64, 32
 SAMPLE = 256
 
 
@@ -30,40 +32,51 @@ class ConvertedSplit:
 
 
 class Spool:
-    """Decoded images in the order they came, in a file."""
+    """Decoded images in the order they came, in a file, with a line for each in another. Both survive a kill."""
 
-    def __init__(
-        self, path: Path, items: Iterable[Item], side: int, fit: str, turns: bool, advance: Callable[[int], None]
-    ):
-        self.path = path
+    def __init__(self, folder: Path, side: int, turns: int) -> None:
+        self.path, self.index, self.side, self.turns = folder / "spool", folder / "index", side, turns
         self.members: dict[tuple[str, str], list[tuple[bytes, int]]] = {}
-        stream = iter(items)
-        sample = items[:: max(1, len(items) // SAMPLE)] if isinstance(items, list) else []
-        if not sample:
-            sample = list(islice(stream, SAMPLE))
-            stream = chain(sample, stream)
-        self.side = _stored_side(sample, side)
-
-        def decode(batch: list[Item]) -> list[tuple[str, str, bytes, np.ndarray]]:
-            decoded = []
-            for item in batch:
-                image = open_picture(item.picture, side, item.origin)
-                pixels, key = to_square(image, self.side, fit), hashlib.sha256(image.tobytes()).digest()[:12]
-                for turn in range(4 if turns else 1):
-                    name = f"{item.name}@{90 * turn}" if turns else item.name
-                    decoded.append((item.split, name, key + bytes([turn]), np.rot90(pixels, turn)))
-            return decoded
-
+        self.path.touch()
+        lines = self.index.read_text().split("\n")[:-1] if self.index.exists() else []
+        whole = min(len(lines), self.path.stat().st_size // (3 * side**2)) // turns * turns
+        os.truncate(self.path, whole * 3 * side**2)
+        self.index.touch()
+        os.truncate(self.index, sum(len(line) + 1 for line in lines[:whole]))
         self.count = 0
-        with path.open("wb") as file:
-            for batch in in_threads(decode, iter(lambda: list(islice(stream, ITEMS_A_TASK)), [])):
-                for split, name, key, pixels in batch:
-                    self.members.setdefault((split, name), []).append((key, self.count))
-                    file.write(pixels.tobytes())
-                    self.count += 1
-                if len(self.members) > MAX_CLASSES:
-                    raise UserError(f"A data set may have at most {MAX_CLASSES:,} classes.")
-                advance(len(batch) // (4 if turns else 1))
+        for line in lines[:whole]:
+            self._enrol(*json.loads(line))
+
+    def _enrol(self, split: str, name: str, key: str) -> None:
+        self.members.setdefault((split, name), []).append((bytes.fromhex(key), self.count))
+        self.count += 1
+        if len(self.members) > MAX_CLASSES:
+            raise UserError(f"A data set may have at most {MAX_CLASSES:,} classes.")
+
+    def fill(self, items: Iterable[Item], wanted_side: int, fit: str, advance: Callable[[int], None]) -> None:
+        """Decode the items that are not here yet. With turns, each quarter turn of a class is a class of its own."""
+
+        def decode(batch: list[Item]) -> tuple[list[tuple[str, str, str]], bytes]:
+            entries, blocks = [], []
+            for item in batch:
+                image = open_picture(item.picture, wanted_side, item.origin)
+                pixels, key = to_square(image, self.side, fit), hashlib.sha256(image.tobytes()).hexdigest()[:24]
+                for turn in range(self.turns):
+                    name = f"{item.name}@{90 * turn}" if self.turns > 1 else item.name
+                    entries.append((item.split, name, f"{key}{turn:02}"))
+                    blocks.append((np.rot90(pixels, turn) if turn else pixels).tobytes())
+            return entries, b"".join(blocks)
+
+        stream = islice(items, self.count // self.turns, None)
+        # Tiny images are mostly Python's work, so more threads would only fight over the GIL.
+        size, workers = (TINY_IMAGES_A_TASK, 1) if self.side <= TINY_SIDE else (IMAGES_A_TASK, CORES)
+        with self.path.open("ab") as file, self.index.open("a", newline="") as index:
+            for entries, pixels in in_threads(decode, iter(lambda: list(islice(stream, size)), []), workers):
+                file.write(pixels)
+                for entry in entries:
+                    index.write(json.dumps(entry) + "\n")
+                    self._enrol(*entry)
+                advance(len(entries) // self.turns)
 
     def arrange(self, split_of: Callable[[str], str | None]) -> dict[str, ConvertedSplit]:
         """Order images, and classes too, by their pixels: layouts differ in both order and names."""
@@ -96,13 +109,21 @@ class Spool:
                 yield block
 
 
-def _stored_side(sample: list[Item], side: int) -> int:
-    """Uniformly small images keep their size, and are enlarged a batch at a time when they are used."""
+def stored_side(items: Iterable[Item], side: int) -> tuple[int, Iterable[Item]]:
+    """Uniformly small images keep their size, and are enlarged a batch at a time when they are used.
+
+    It looks at a sample of the items, and gives all of them back.
+    """
+    if isinstance(items, list):
+        sample = items[:: max(1, len(items) // SAMPLE)]
+    else:
+        sample = list(islice(stream := iter(items), SAMPLE))
+        items = chain(sample, stream)
     sizes = set()
     for item in sample:
         sizes.add(size := open_picture(item.picture, side, item.origin).size)
         if len(sizes) > 1 or size[0] != size[1] or size[0] >= side:
-            return side
+            return side, items
     if not sizes:
         raise UserError("The data set holds no images.")
-    return sizes.pop()[0]
+    return sizes.pop()[0], items

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fslcli.data.catalog import CATALOG, plain, published_splits
-from fslcli.data.folders import class_folders, walk
+from fslcli.data.folders import as_text, class_folders, walk
 from fslcli.data.lists import read_list
 from fslcli.data.pickles import check_data_file, entry, load_pickle
 from fslcli.errors import UserError, some
@@ -211,15 +212,18 @@ def _json_lists(root: Path, name: str | None) -> Layout | None:
     if not (tables := _by_split(root, r"{}\.json", bool(name))):
         return None
     # The lists hold absolute paths from another machine, so an image is known by its last two parts.
-    present = {Path(path).parts[-2:]: path for _, path in walk(root)}
+    present = {tuple(map(as_text, Path(path).parts[-2:])): path for _, path in walk(root)}
     items = []
     for split, path in tables.items():
         check_data_file(path)
         try:
             table = json.loads(path.read_bytes())
             pairs = list(zip(entry(table, path, "image_names"), entry(table, path, "image_labels"), strict=True))
-            tails = [(tuple(re.split(r"[\\/]+", image)[-2:]), int(label)) for image, label in pairs]
-        except (ValueError, TypeError) as error:
+            tails = [
+                (tuple(re.split(r"[\\/]+", unicodedata.normalize("NFC", image))[-2:]), int(label))
+                for image, label in pairs
+            ]
+        except (ValueError, TypeError, OverflowError) as error:
             raise UserError(
                 f"{path} is not JSON with equally long lists image_names and image_labels: {error}."
             ) from None

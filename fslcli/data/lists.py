@@ -63,13 +63,16 @@ def read_list(table: Path, *folders: Path) -> list[tuple[str, str]]:
             raise UserError(
                 f"{table}, line {line}: the {'label' if name else 'path'} is empty. Fill it in or remove the row."
             )
+        label = unicodedata.normalize("NFC", " ".join(label.split()))
+        if any(unicodedata.category(character) == "Cc" for character in label):
+            raise UserError(f"{table}, line {line}: the label {label!r} holds a control character. Retype it.")
         spellings = dict.fromkeys(
             [name, name.replace("\\", "/"), *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
         )
         candidates = (folder / Path(spelling).expanduser() for folder in folders for spelling in spellings)
         if (path := next((each for each in candidates if each.is_file()), None)) is None:
             raise UserError(f"{table}, line {line}: there is no image '{name}' in {folders[0]}.")
-        pairs.append((str(path), unicodedata.normalize("NFC", " ".join(label.split()))))
+        pairs.append((str(path), label))
     if not pairs:
         raise UserError(f"{table} lists no images.")
     return pairs

@@ -3,6 +3,7 @@
 Inductive. Middle layers help on textures, satellite tiles and drawings, and hurt on birds, so the data must choose.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -16,14 +17,14 @@ from fslcli.methods.span import Span
 from fslcli.methods.task import Head, Task, Transform
 from fslcli.settings.methods import AutoSettings
 
-FOLDS, MOST_JUDGED, MOST_JUDGED_CLASSES = 5, 600, 60
+FOLDS, MOST_JUDGED, MOST_JUDGED_CLASSES = 5, 400, 50
 LEAST_WEIGHT = 0.02
 
 
 @dataclass(frozen=True)
 class Candidate:
-    middle: float
-    """The middle layers' share of the variance."""
+    shares: tuple[float, ...]
+    """The share of the variance that each group of middle layers gets. The usual features have the rest."""
     whiten: bool
     """A discriminant with a shrunken within-class covariance, in place of ridge regression."""
     shrinkage: float
@@ -31,49 +32,59 @@ class Candidate:
     @property
     def handicap(self) -> float:
         """In nats. A tie goes to the usual features under ridge regression, which is hard to beat on photos."""
-        return 2 * self.middle + self.whiten
+        return 2 * sum(self.shares) + self.whiten
 
 
-UNJUDGED, UNJUDGED_SHARPNESS = Candidate(0.15, False, 0.3), 12.0
+UNJUDGED_SHARE, UNJUDGED_SHARPNESS = 0.04, 12.0
 """For one image a class, where nothing can be held out."""
 
 
 def fit(task: Task, settings: AutoSettings) -> Head:
-    blocks = task.blocks or (task.support.shape[2],)
-    transform, shares = Transform(blocks=blocks), settings.middle_shares if len(blocks) > 1 else (0.0,)
-    heads = [(False, settings.ridge), *((True, each) for each in settings.shrinkages)]
-    candidates = [Candidate(share, *head) for share, head in product(shares, heads)]
-    fitted = [_fit_episode(features, task, blocks, candidates) for features in transform(task.support)]
+    groups = task.groups or [[task.support.shape[2]]]
+    transform = Transform(blocks=tuple(size for group in groups for size in group))
+    fitted = [_fit_episode(features, task, groups, settings) for features in transform(task.support)]
     return Head(torch.stack([weight for weight, _ in fitted]), torch.stack([bias for _, bias in fitted]), transform)
 
 
+def _candidates(middle_groups: int, settings: AutoSettings) -> list[Candidate]:
+    """No middle layers; each group of them alone; and all groups alike."""
+    mixtures = [np.zeros(middle_groups), *(share * row for row in np.eye(middle_groups) for share in settings.shares)]
+    mixtures += [np.full(middle_groups, max(settings.shares) / middle_groups)] if middle_groups > 1 else []
+    heads = [(False, settings.ridge), *((True, each) for each in settings.shrinkages)]
+    return [Candidate(tuple(mixture.tolist()), *head) for mixture, head in product(mixtures, heads)]
+
+
 def _fit_episode(
-    features: Tensor, task: Task, blocks: tuple[int, ...], candidates: list[Candidate]
+    features: Tensor, task: Task, groups: Sequence[Sequence[int]], settings: AutoSettings
 ) -> tuple[Tensor, Tensor]:
-    # Each block is scaled to a total variance of 1, and the middle ones then share theirs.
+    # Each group is scaled to a total variance of 1, which its blocks share equally.
+    lengths, classes = [sum(group) for group in groups], task.tensor(task.classes).long()
     variances = [
-        block.var(0, correction=0).sum().clamp(min=1e-8).expand(block.shape[1]) for block in features.split(blocks, 1)
+        (len(group) * block.sum()).clamp(min=1e-8).expand(len(block))
+        for group, part in zip(groups, features.var(0, correction=0).split(lengths), strict=True)
+        for block in part.split(list(group))
     ]
     scale = torch.cat(variances).rsqrt()
-    scale[blocks[0] :] /= max(1, len(blocks) - 1) ** 0.5
-    scaled, classes = features * scale, task.tensor(task.classes).long()
+    scaled = features * scale
+    factors = _judge(scaled.split(lengths, dim=1), task, _candidates(len(groups) - 1, settings))
+    factors = factors or {Candidate((UNJUDGED_SHARE,) * (len(groups) - 1), False, settings.ridge): UNJUDGED_SHARPNESS}
 
     weight, bias = features.new_zeros(task.ways, features.shape[1]), features.new_zeros(task.ways)
-    for candidate, factor in _judge(scaled, blocks[0], task, candidates).items():
-        mixture = _mixture(scaled, blocks[0], candidate.middle)
-        own_weight, own_bias = _train(scaled * mixture, classes, candidate)
-        weight += factor * own_weight * mixture * scale
+    for candidate, factor in factors.items():
+        columns, mixture = _mixture(candidate, lengths, task)
+        own_weight, own_bias = _train(scaled[:, columns] * mixture, classes, candidate)
+        weight[:, columns] += factor * own_weight * mixture * scale[columns]
         bias += factor * own_bias
     return weight, bias
 
 
-def _mixture(features: Tensor, usual: int, middle: float) -> Tensor:
-    return torch.cat(
-        [features.new_full((usual,), 1 - middle), features.new_full((features.shape[1] - usual,), middle)]
-    ).sqrt()
+def _mixture(candidate: Candidate, lengths: list[int], task: Task) -> tuple[Tensor, Tensor]:
+    """The columns that a candidate uses, and the factor on each."""
+    shares = np.repeat([max(0, 1 - sum(candidate.shares)), *candidate.shares], lengths)
+    return task.tensor(np.flatnonzero(shares)), task.tensor(np.sqrt(shares[shares > 0], dtype=float))
 
 
-def _judge(features: Tensor, usual: int, task: Task, candidates: list[Candidate]) -> dict[Candidate, float]:
+def _judge(groups: Sequence[Tensor], task: Task, candidates: list[Candidate]) -> dict[Candidate, float]:
     """The factor on each worthwhile candidate's logits: its calibration, times its posterior weight."""
     random = task.chance.shared("judging")
     sizes = np.bincount(task.classes)
@@ -83,13 +94,14 @@ def _judge(features: Tensor, usual: int, task: Task, candidates: list[Candidate]
     fold_of = assign_folds(labels, np.ones(len(rows), bool), FOLDS, random)
     folds = [task.tensor(fold_of == fold) for fold in np.unique(fold_of[fold_of != NEVER])]
     if not folds:
-        return {UNJUDGED: UNJUDGED_SHARPNESS}
+        return {}
 
-    parts = [Span(part[None]).coordinates[0] for part in features[task.tensor(rows)].tensor_split([usual], dim=1)]
+    parts = [Span(group[task.tensor(rows)][None]).coordinates[0] for group in groups]
     compact, classes = torch.cat(parts, dim=1), task.tensor(labels)
     truth, sharpnesses, losses = torch.cat([classes[held] for held in folds]), [], []
     for candidate in candidates:
-        mixed = compact * _mixture(compact, parts[0].shape[1], candidate.middle)
+        columns, mixture = _mixture(candidate, [part.shape[1] for part in parts], task)
+        mixed = compact[:, columns] * mixture
         logits = torch.cat([F.linear(mixed[held], *_train(mixed[~held], classes[~held], candidate)) for held in folds])
         sharpnesses.append(best_sharpness(logits, truth))
         losses.append(len(truth) * float(smoothed_loss(sharpnesses[-1] * logits, truth)) + candidate.handicap)

@@ -1,5 +1,6 @@
 """What a method is given, and what it returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -110,8 +111,8 @@ class Task:
     query: Tensor | None = None
     images: Tensor | None = None
     """uint8 [sample, side, side, 3]: the support images, for fine-tuning, which takes one episode at a time."""
-    blocks: tuple[int, ...] = ()
-    """Where `support` has middle layers after the usual features: the length of each part."""
+    groups: Sequence[Sequence[int]] = ()
+    """Where `support` has summaries of middle layers after the usual features: the length of each block, by group."""
 
     @property
     def ways(self) -> int:

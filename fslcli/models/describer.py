@@ -1,7 +1,6 @@
-"""A backbone's features, followed by the mean and the deviation over the image of some middle layers."""
+"""A backbone's features, followed by summaries of some middle layers."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
 
 
 class Describer(nn.Module):
-    """uint8 images to [image, value]: the blocks of `sizes`, side by side. The first is the usual feature vector."""
+    """uint8 images to [image, value]: the blocks of `groups`, side by side."""
 
     def __init__(self, encoder: Encoder, middle: bool = True) -> None:
         super().__init__()
@@ -36,22 +35,27 @@ class Describer(nn.Module):
             return network.forward_head(last), maps[-len(DEPTHS) :]
         return network(inputs), []
 
-    def blocks(self, images: Tensor) -> list[Tensor]:
+    def groups(self, images: Tensor) -> list[list[Tensor]]:
+        """The usual features; then summaries of the whole image, of its centre, and of the centre's four quarters."""
         with self.encoder.runtime.autocast():
             features, maps = self._maps(self.encoder.normalise(self.encoder.clean(images)))
-        summaries = [features.float()]
-        for each in maps:
-            places = each.float().flatten(2)
-            mean = places.mean(2, keepdim=True)
-            summaries += [mean[..., 0], (places - mean).square().mean(2).sqrt()]
-        return summaries
+        if not maps:
+            return [[features.float()]]
+        whole, centres = [], []
+        for each in (each.float() for each in maps):
+            mean, margin = each.mean((2, 3), keepdim=True), each.shape[2] // 4
+            whole += [mean.flatten(1), (each - mean).square().mean((2, 3)).sqrt()]
+            centres.append(each[..., margin : each.shape[2] - margin, margin : each.shape[3] - margin])
+        late = centres[-2:][0]
+        halves = slice((late.shape[2] + 1) // 2), slice(late.shape[2] // 2, None)
+        layout = torch.cat([late[..., rows, columns].mean((2, 3)) for rows in halves for columns in halves], dim=1)
+        return [[features.float()], whole, [each.mean((2, 3)) for each in centres], [layout]]
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.cat(self.blocks(images), dim=1)
+        return torch.cat([block for group in self.groups(images) for block in group], dim=1)
 
-    @cached_property
-    def sizes(self) -> tuple[int, ...]:
+    def sizes(self) -> list[list[int]]:
         side = self.encoder.spec.side
         with torch.no_grad():
             blank = torch.zeros(1, side, side, 3, dtype=torch.uint8, device=self.encoder.runtime.device)
-            return tuple(block.shape[1] for block in self.blocks(blank))
+            return [[block.shape[1] for block in group] for group in self.groups(blank)]

@@ -64,7 +64,7 @@ def describe(report: dict[str, Any], title: str = "Cross-validated accuracy") ->
         yield from _listing("Not tested, having too few images:", report.get("untested", []))
     else:
         yield "No image was held out, so there is no accuracy and the probabilities are not calibrated."
-        yield "Both need two images of a class."
+        yield "Both need two images of a class, and the setting folds above 1."
     yield from _listing("Confused:", [f"{true} taken for {said}: {count}" for true, said, count in report["confused"]])
     yield from _listing(
         "Perhaps mislabelled:",

@@ -79,7 +79,8 @@ class Descent:
             groups = optimizer.param_groups
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
             optimizer.param_groups = groups  # Loading copies the groups, and with them the rate tensors.
-        self.scaler.load_state_dict(saved["scaler"])
+        if saved["scaler"]:  # Empty if the run began on hardware that needs no loss scaling.
+            self.scaler.load_state_dict(saved["scaler"])
         self.loss_sum.copy_(saved["loss_sum"])
 
 

@@ -24,6 +24,11 @@ class Context:
     shot: int
     preset: str = "paper"
 
+    @property
+    def outside_data(self) -> bool:
+        """A timm model: costly a step, and too good to be moved far."""
+        return not self.pretrained_on
+
 
 def firth_setting(default: float) -> Any:
     return setting(default, "Firth's lambda: above 0 softens predictions, below 0 sharpens them.", gt=-1)
@@ -55,7 +60,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class AutoSettings(MethodSettings):
-    middle_shares: Several[Share] = setting((0.0, 0.3, 0.6, 0.9), "The middle layers' shares to try.", min_length=1)
+    shares: Several[Share] = setting((0.4, 0.8), "The shares to try for each group of middle layers.", min_length=1)
     ridge: float = setting(0.3, "The penalty of the ridge regression that is tried.", gt=0)
     shrinkages: Several[PositiveFloat] = setting((0.03, 0.5), "The shrinkages of the discriminants that are tried.")
 
@@ -157,8 +162,10 @@ class LpftSettings(MethodSettings):
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
-        if context.preset == "fast":  # A tenth of the passes, at ten times the rate.
-            return {"ft.epochs": 24, "ft.batch": 32, "ft.lr": 0.05}
+        if context.preset == "fast" and context.outside_data:
+            return {"ft.epochs": 5, "ft.batch": 8, "ft.lr": 0.005, "ft.frozen_share": 0.75}
+        if context.preset == "fast":
+            return {"ft.epochs": 30, "ft.lr": 0.003}
         return {"ft.epochs": 50} if context.pretrained_on == "glyphs" else {}
 
     @property
@@ -235,7 +242,9 @@ class HallucinationSettings(TeacherSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         student: dict[str, Any] = {"steps": _STEPS.get(context.dataset, (200, 200))[context.shot > 1]}
-        if context.preset == "fast":
+        if context.preset == "fast" and context.outside_data:
+            student = _SHORT | {"steps": 12, "base_batch": 16, "lr": 0.002, "frozen_share": 0.75}
+        elif context.preset == "fast":
             student = _SHORT | {"steps": 80, "frozen_share": 0.5}
         elif context.pretrained_on == "glyphs":
             student = _SHORT
@@ -269,4 +278,6 @@ class FelmiSettings(HallucinationSettings):
         else:
             beta, gamma, alpha, count = (1.0, 1.0, 1.0, 1000) if context.dataset == "fc100" else (0.5, 0.1, 0.5, 1000)
         mixup = {"weight": gamma, "alpha": alpha, "count": count}
+        if context.preset == "fast" and context.outside_data:
+            mixup["anchors"] = 4
         return super().defaults(context) | _threshold(context.way) | {"student.support_weight": beta, "mixup": mixup}

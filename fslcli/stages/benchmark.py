@@ -25,6 +25,8 @@ from fslcli.store.hdf5 import File
 
 Choices = Mapping[str, Sequence[Any]]
 DEFAULT_METHODS = ("ncm", "logistic", "firth")
+FIRTH_KEYS = {"firth": "lp.firth", "lpftfb": "lp.firth", "dc": "dc.firth"}
+"""What --tune firth means for these methods. For `logistic`, it is the setting's own name."""
 
 
 def listed(values: Any) -> list[Any]:
@@ -137,13 +139,11 @@ def cells_of(
     plan: Suite, ways: list[int], shots: list[int], given: dict[str, Any], grid: Choices, tune: Choices
 ) -> list[Cell]:
     """A setting applies to the methods that have it. A suite row's own settings win, since they define the row."""
-    keys = {entry.method: values_of(method_named(entry.method)[1].settings()).keys() for entry in plan.rows}
+    keys = {
+        method_named(entry.method)[0]: values_of(method_named(entry.method)[1].settings()).keys() for entry in plan.rows
+    }
     known = {key for each in keys.values() for key in each}
-    if "firth" in tune:  # One word for each method's own Firth strength.
-        strengths = ("firth", "lp.firth", "teacher.firth", *(["dc.firth"] if "dc" in keys else []))
-        tune = {key: values for key, values in tune.items() if key != "firth"} | {
-            key: tune["firth"] for key in strengths if key in known
-        }
+    known |= {"firth"} if "firth" not in given and keys.keys() & FIRTH_KEYS.keys() else set()
     for key in (*given, *grid, *tune):
         if key not in known:
             raise unknown(f"setting of {' or '.join(keys)}:", key, known)
@@ -154,10 +154,10 @@ def cells_of(
         raise UserError("The episodes' settings cannot be tuned. Use --grid for them.")
 
     def combinations(choices: Choices, entry: SuiteRow) -> list[dict[str, Any]]:
-        own = {key: values or FIRTH_GRID for key, values in choices.items() if key in keys[entry.method]}
+        name = method_named(entry.method)[0]
+        choices = {FIRTH_KEYS.get(name, key) if key == "firth" else key: values for key, values in choices.items()}
+        own = {key: values or FIRTH_GRID for key, values in choices.items() if key in keys[name]}
         own = {key: values for key, values in own.items() if key not in flatten(entry.set)}
-        if "lp.firth" in own:
-            own.pop("dc.firth", None)
         return [dict(zip(own, values, strict=True)) for values in product(*own.values())]
 
     shape = episode_flags(episodes=plan.episodes)
@@ -168,7 +168,7 @@ def cells_of(
         for entry in plan.rows:
             own = (
                 shape
-                | {key: value for key, value in given.items() if key in keys[entry.method]}
+                | {key: value for key, value in given.items() if key in keys[method_named(entry.method)[0]]}
                 | episode_flags(way, shot)
             )
             cells += [
@@ -203,10 +203,12 @@ def _run_cell(run: Run, start: File, features: File, cell: Cell, preset: str, no
 
 
 def _departures(plan: Suite, outcomes: list[Outcome]) -> list[str]:
-    marked = dict.fromkeys((each.row.published_for, each.row.differs) for each in outcomes if each.row.differs)
+    marked: dict[str | None, dict[str, None]] = {}
+    for row in (each.row for each in outcomes if each.row.differs):
+        marked.setdefault(row.published_for, {}).update(dict.fromkeys(row.differs))
     return [
         f"* Published for {column} with {plan.backbone} ({plan.recipe}). This run differs in: {', '.join(differs)}."
-        for column, differs in marked
+        for column, differs in marked.items()
     ]
 
 

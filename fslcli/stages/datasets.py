@@ -131,7 +131,7 @@ def _download(workspace: Workspace, name: str, agreed: bool) -> Path:
 def _convert(
     workspace: Workspace, key: str, layout: Layout, request: dict[str, Any], known: str | None, root: Path | None
 ) -> Path:
-    from fslcli.data.convert import Spool
+    from fslcli.data.convert import Spool, stored_side
 
     name, seed = request["dataset"], request["split_seed"]
     items = layout.items()
@@ -140,38 +140,38 @@ def _convert(
         items = [item for item in items if item.name in wanted]
     scratch = workspace.scratch(key)
     scratch.mkdir(parents=True, exist_ok=True)
-    turns = known == "omniglot"
-    try:
-        with progress(f"Converting {name}", len(items) if isinstance(items, list) else None, "image") as advance:
-            spool = Spool(scratch / "spool", items, request["side"], request["fit"], turns, advance)
-        unturned = {each: each.rpartition("@")[0] if turns else each for _, each in spool.members}
-        assigned = assign_splits({(split, unturned[each]) for split, each in spool.members}, known, seed, root)
-        splits = spool.arrange(lambda each: assigned.get(unturned[each]))
+    total, turns = len(items) if isinstance(items, list) else None, known == "omniglot"
+    side, stream = stored_side(items, request["side"])
+    spool = Spool(scratch, side, 4 if turns else 1)
+    with progress(f"Converting {name}", total, "image", spool.count // spool.turns) as advance:
+        spool.fill(stream, request["side"], request["fit"], advance)
+    unturned = {each: each.rpartition("@")[0] if turns else each for _, each in spool.members}
+    assigned = assign_splits({(split, unturned[each]) for split, each in spool.members}, known, seed, root)
+    splits = spool.arrange(lambda each: assigned.get(unturned[each]))
 
-        arrays: dict[str, Any] = {}
-        for split, part in splits.items():
-            shape = (len(part.rows), spool.side, spool.side, 3)
-            arrays[f"{split}/images"] = Blocks(shape, np.uint8, spool.read(part.rows))
-            arrays[f"{split}/labels"] = part.labels
-            # A class that its files only number gets a name that no other set's class has.
-            arrays[f"{split}/classes"] = [
-                f"{name}/{each}" if each.startswith(f"{split}#") else each for each in part.classes
-            ]
-        counts = tuple(len(part.rows) for part in splits.values())
-        complete = bool(known) and CATALOG[name].images in ((), counts)
-        if known and not complete:
-            note(f"These files hold {sum(counts):,} images and the published {name} {sum(CATALOG[name].images):,}.")
-        about = {
-            "dataset": name,
-            "complete": complete,
-            "identity": {split: part.identity for split, part in splits.items()},
-            "catalogued": bool(known and published_splits(known)),
-        }
-        hdf5.write(scratch / "draft", "images", Content(arrays, about), settings=request)
-        # Named after its content, so that another layout of the same images lands on the same file.
-        path = workspace.path_for("images", f"{name}-{spool.side}px", File(scratch / "draft").fingerprint)
-        (scratch / "draft").replace(path)
-    finally:
-        shutil.rmtree(scratch)
+    arrays: dict[str, Any] = {}
+    for split, part in splits.items():
+        shape = (len(part.rows), spool.side, spool.side, 3)
+        arrays[f"{split}/images"] = Blocks(shape, np.uint8, spool.read(part.rows))
+        arrays[f"{split}/labels"] = part.labels
+        # A class that its files only number gets a name that no other set's class has.
+        arrays[f"{split}/classes"] = [
+            f"{name}/{each}" if each.startswith(f"{split}#") else each for each in part.classes
+        ]
+    counts = tuple(len(part.rows) for part in splits.values())
+    complete = bool(known) and CATALOG[name].images in ((), counts)
+    if known and not complete:
+        note(f"These files hold {sum(counts):,} images and the published {name} {sum(CATALOG[name].images):,}.")
+    about = {
+        "dataset": name,
+        "complete": complete,
+        "identity": {split: part.identity for split, part in splits.items()},
+        "catalogued": bool(known and published_splits(known)),
+    }
+    hdf5.write(scratch / "draft", "images", Content(arrays, about), settings=request)
+    # Named after its content, so that another layout of the same images lands on the same file.
+    path = workspace.path_for("images", f"{name}-{spool.side}px", File(scratch / "draft").fingerprint)
+    (scratch / "draft").replace(path)
     _remember(workspace, key, {"file": path.name})
+    shutil.rmtree(scratch)
     return path

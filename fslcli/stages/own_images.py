@@ -1,5 +1,7 @@
 """The user's support set, and perhaps a pool, as a features file: the support is its novel split, the pool its base."""
 
+import json
+import operator
 from collections.abc import Callable
 from functools import cache
 from itertools import islice
@@ -11,21 +13,24 @@ import numpy as np
 from fslcli.data.folders import as_text
 from fslcli.data.photos import Photos, read_pool, read_support
 from fslcli.errors import UserError
+from fslcli.report.text import printable
 from fslcli.runtime import team
 from fslcli.runtime.progress import note, progress
 from fslcli.runtime.threads import in_threads
 from fslcli.settings.images import BackboneSpec
+from fslcli.stages.chunks import Chunk, Journal
 from fslcli.stages.lineage import find_source
 from fslcli.stages.run import REVISIONS, Job, PathLike, Run
 from fslcli.store import backbones
 from fslcli.store.descriptors import DescriptorCache
 from fslcli.store.features import check_finite
-from fslcli.store.hdf5 import Blocks, Content, File, digest, in_blocks
+from fslcli.store.hdf5 import Blocks, Content, File, digest
 
 if TYPE_CHECKING:
     from fslcli.models.describer import Describer
 
 DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+IMAGES_A_CHUNK = 128
 
 
 def load_square(path: str, spec: BackboneSpec) -> np.ndarray:
@@ -74,14 +79,14 @@ def own_features(
             values = _describe(store, describer, spec, [(each.hashes[row], each.paths[row]) for row in rows], split)
             sizes = _block_sizes(store, describer)
             arrays |= {
-                f"{split}/features": values[:, : sizes[0]],
+                f"{split}/features": values[:, : sizes[0][0]],
                 f"{split}/labels": each.labels[rows],
                 f"{split}/classes": each.classes,
                 f"{split}/paths": [shown[split][row] for row in rows],
             }
             if split == "novel":
-                arrays |= {"novel/middle": values[:, sizes[0] :], "novel/hashes": each.hashes}
-        about = {"dataset": name, "backbone": network.about, "own": True, "blocks": sizes}
+                arrays |= {"novel/middle": values[:, sizes[0][0] :], "novel/hashes": each.hashes}
+        about = {"dataset": name, "backbone": network.about, "own": True, "groups": sizes}
         return Content(arrays, about, run.runtime().describe())
 
     return run.inner.produce(
@@ -89,10 +94,10 @@ def own_features(
     )
 
 
-def _block_sizes(store: DescriptorCache, describer: Callable[[], "Describer"]) -> list[int]:
+def _block_sizes(store: DescriptorCache, describer: Callable[[], "Describer"]) -> list[list[int]]:
     if (sizes := store.get("sizes")) is None:
-        store.put("sizes", sizes := np.array(describer().sizes))
-    return list(sizes.tolist())
+        store.put("sizes", sizes := np.array(json.dumps(describer().sizes())))
+    return list(json.loads(str(sizes)))
 
 
 def _describe(
@@ -122,32 +127,37 @@ def _describe(
 
 
 def _images(job: Job, name: str, photos: dict[str, Photos], spec: BackboneSpec) -> Content:
-    """An unreadable support image is an error. One in the pool is named and left out."""
     arrays: dict[str, Any] = {}
     for split, each in photos.items():
-
-        def load(path: str, needed: bool = split == "novel") -> np.ndarray | None:
-            try:
-                return load_square(path, spec)
-            except UserError as error:
-                if needed:
-                    raise
-                note(f"Leaving out of the pool: {error}")
-                return None
-
-        readable = []
-        with (job.scratch / split).open("wb") as spool:
-            for row, pixels in enumerate(in_threads(load, each.paths)):
-                if pixels is not None:
-                    spool.write(pixels.tobytes())
-                    readable.append(row)
-        if not readable:
+        journal = Journal(job.scratch / split, len(each.paths))
+        _decode(journal, each.paths, spec, all_needed=split == "novel")
+        flags = list(journal.array("readable").blocks)
+        if not len(readable := np.flatnonzero(np.concatenate(flags))):
             raise UserError("No image of the pool can be read.")
-        stored = np.memmap(job.scratch / split, np.uint8, "r", shape=(len(readable), spec.side, spec.side, 3))
+        blocks = map(operator.getitem, journal.array("images").blocks, flags)
         arrays |= {
-            f"{split}/images": Blocks(stored.shape, np.uint8, in_blocks(stored)),
+            f"{split}/images": Blocks((len(readable), spec.side, spec.side, 3), np.uint8, blocks),
             f"{split}/labels": each.labels[readable],
             f"{split}/classes": each.classes,
-            f"{split}/readable": np.array(readable),
+            f"{split}/readable": readable,
         }
     return Content(arrays, {"dataset": name})
+
+
+def _decode(journal: Journal, paths: list[str], spec: BackboneSpec, all_needed: bool) -> None:
+    """An unreadable support image is an error. One in the pool is named and left out."""
+
+    def load(row: int) -> tuple[np.ndarray, bool]:
+        try:
+            return load_square(paths[row], spec), True
+        except UserError as error:
+            if all_needed:
+                raise
+            note(printable(f"Leaving out of the pool: {error}"))
+            return np.zeros((spec.side, spec.side, 3), np.uint8), False
+
+    def compute(rows: range) -> Chunk:
+        images, readable = zip(*in_threads(load, rows), strict=True)
+        return {"images": np.stack(images), "readable": np.array(readable)}
+
+    journal.fill(journal.missing(IMAGES_A_CHUNK), compute)

@@ -1,6 +1,6 @@
 """A method on the user's own support set: its teacher, and the classifier with its held-out checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -56,10 +56,10 @@ class OwnTask:
         self.run, self.file, self.settings, self.runtime = run, features, settings, run.runtime()
         self.support, self.pool = FeatureSplit(features, "novel"), FeatureSplit(features, "base")
         self.chance = Chance(settings.episode.seed, range(1))
-        self.blocks: tuple[int, ...] = ()
+        self.groups: Sequence[Sequence[int]] = ()
         self.features = self.tensor(self.support.features)
         if isinstance(settings, AutoSettings):
-            self.blocks = tuple(features.about["blocks"])
+            self.groups = features.about["groups"]
             self.features = torch.cat([self.features, self.tensor(features.read("novel/middle"))], dim=1)
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -122,8 +122,8 @@ class OwnTask:
         method, classes = METHODS[self.method], self.support.labels[rows]
         # With no base classes to borrow from, Distribution Calibration takes each class's own statistics.
         base = Base(self.features[rows], classes) if hasattr(self.settings, "dc") else self.base
-        shown = rows if self.blocks else self.evened(rows)  # `auto` weighs classes itself, and holds images out.
-        task = Task(self.features[shown][None], self.support.labels[shown], self.chance, base, blocks=self.blocks)
+        shown = rows if self.groups else self.evened(rows)  # `auto` weighs classes itself, and holds images out.
+        task = Task(self.features[shown][None], self.support.labels[shown], self.chance, base, groups=self.groups)
         if self.labels and len(rows) == len(self.features):
             task = replace(task, teacher=teacher.from_arrays(self.labels.read, range(1), self.runtime.device))
         elif method.taught:

@@ -132,6 +132,9 @@ class File:
             raise UserError(f"{path} has format version {version}, and this fsl reads {FORMAT_VERSION}. Upgrade fsl.")
         if kinds and self.kind not in kinds:
             raise UserError(f"{path} holds {self.kind}, but {' or '.join(kinds)} is needed here.")
+        # Features are plain enough to be written by hand, with nothing but the two attributes above.
+        if self.kind != "features" and not {"about", "fingerprint"} <= self._attributes.keys():
+            raise UserError(f"{path} is damaged: it lacks the attributes that fsl gives a {self.kind} file.")
         self.key = str(self._attributes.get("key", ""))
         self.series = str(self._attributes.get("series", ""))
         self.stated_fingerprint = str(self._attributes.get("fingerprint", ""))
