@@ -18,11 +18,12 @@ import fslcli
 from benchmarks import plain
 from benchmarks.fixtures import image_task, method_settings, random_encoder, random_images
 from fslcli.data.bank import ImageBank
+from fslcli.data.chance import Chance
 from fslcli.data.episodes import Sampler
-from fslcli.methods import METHODS, felmi, teacher
+from fslcli.methods import METHODS, cosine, felmi, teacher
 from fslcli.methods.fine_tuning import FineTuner
 from fslcli.methods.labelhalluc import support_copies
-from fslcli.methods.task import Base
+from fslcli.methods.task import Base, Task
 from fslcli.recipes.loop import Training
 from fslcli.runtime.device import Runtime
 from fslcli.settings.pretraining import resolve_pretraining
@@ -98,7 +99,7 @@ def probe(
             100 * np.equal(*(results.read(name, slice(plain_episodes)) for name in ("predicted", "truth"))).mean(),
         )
 
-    def classify(support: np.ndarray, query: np.ndarray) -> np.ndarray:
+    def classify(number: int, support: np.ndarray, query: np.ndarray) -> np.ndarray:
         if method == "logistic":
             return plain.logistic(plain.unit(features[support]), sampler.support_classes).predict(
                 plain.unit(features[query])
@@ -111,7 +112,10 @@ def probe(
             peer = _easyfsl(method, centre, settings)
             peer.process_support_set(on_device[support], classes)
             return peer(on_device[query]).argmax(1).cpu().numpy()
-        head, orders = plain.CosineHead(size, way).to(bench.device), plain.shuffles(len(support), settings.lp.epochs)
+        # From our start and in our order, so that the two scores can be compared.
+        task = Task(on_device[support][None], sampler.support_classes, Chance(0, range(number, number + 1)))
+        head = plain.CosineHead(size, way, cosine.initial_probe(task, settings.lp).direction[0]).to(bench.device)
+        orders = cosine.epoch_orders(task, settings.lp)
         return (
             plain.linear_probe(head, on_device[support], classes, orders, settings.lp)(on_device[query])
             .argmax(1)
@@ -122,10 +126,8 @@ def probe(
     drawn = sampler.draw(range(plain_episodes))
 
     def baseline() -> Done:
-        said = [
-            own[classify(support, query)]
-            for own, support, query in zip(drawn.classes, drawn.support, drawn.query, strict=True)
-        ]
+        rows = enumerate(zip(drawn.classes, drawn.support, drawn.query, strict=True))
+        said = [own[classify(number, support, query)] for number, (own, support, query) in rows]
         return Done(plain_episodes, 100 * (said == labels[drawn.query]).mean())
 
     return ours, baseline
@@ -138,7 +140,12 @@ def _easyfsl(method: str, centre: torch.Tensor, settings: object) -> torch.nn.Mo
     if method == "ncm":
         return SimpleShot(feature_centering=centre, feature_normalization=2)
     weights = {"cross_entropy_weight": settings.support_weight, "temperature": settings.temperature}
-    return TIM(fine_tuning_steps=settings.steps, fine_tuning_lr=settings.lr, feature_normalization=2, **weights)
+    peer = TIM(fine_tuning_steps=settings.steps, fine_tuning_lr=settings.lr, feature_normalization=2, **weights)
+    # EasyFSL scores by cosine. This gives it the paper's logits, which take it less work.
+    peer.cosine_distance_to_prototypes = lambda samples: (
+        samples @ peer.prototypes.T - peer.prototypes.square().sum(1) / 2
+    )
+    return peer
 
 
 def forward_flops(spec: object) -> float:

@@ -53,9 +53,9 @@ def test_winograd_is_the_direct_convolution_in_value_and_gradients(images, heigh
     shapes = (images, channels, height, width), (4, channels, 3, 3), (images, 4, height, width)
     maps, weight, pull = (torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes)
     with mock.patch.object(winograd, "CHUNK_TILES", chunk):
-        results = winograd.convolve(maps, weight), torch.nn.functional.conv2d(maps, weight, padding=1)
+        results = winograd.convolve(maps, weight).mul_(2), 2 * torch.nn.functional.conv2d(maps, weight, padding=1)
     torch.testing.assert_close(
-        *((each, *torch.autograd.grad(each, (maps, weight), pull)) for each in results), atol=3e-4, rtol=1e-4
+        *((each, *torch.autograd.grad(each, (maps, weight), pull)) for each in results), atol=6e-4, rtol=1e-4
     )
 
 

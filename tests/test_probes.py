@@ -76,6 +76,18 @@ def test_logistic_is_scikit_learns(sizes, dimension, seed):
         np.testing.assert_allclose(ours, oracle.predict_proba(query.numpy()), atol=1e-3)
 
 
+def test_many_nearly_dependent_samples_still_give_the_oracles_probes():
+    task = make_task(1, [100] * 3, 4)
+    wide = task.support @ torch.randn(4, 400, generator=torch.Generator().manual_seed(0))
+    task, settings = Task(wide, task.classes, task.chance), LinearProbing(epochs=2)
+    oracle = plain.logistic(unit(wide[0]).double().numpy(), task.classes, tol=1e-10)
+    ours = logistic.fit(task, LogisticSettings())(wide).softmax(2)[0]
+    np.testing.assert_allclose(ours, oracle.predict_proba(unit(wide[0]).numpy()), atol=2e-3)
+    head = plain.CosineHead(400, 3, cosine.initial_probe(task, settings).direction[0])
+    plain.linear_probe(head, wide[0], torch.tensor(task.classes), cosine.epoch_orders(task, settings), settings)
+    torch.testing.assert_close(cosine.train(task, settings).head()(wide)[0], head(wide[0]), atol=2e-3, rtol=0)
+
+
 def test_two_way_logistic_is_the_multinomial_one():
     """scikit-learn fits one weight vector for two classes, which halves the penalty."""
     task = make_task(1, [5, 3], 20)

@@ -96,7 +96,8 @@ def _judge(groups: Sequence[Tensor], task: Task, candidates: list[Candidate]) ->
     if not folds:
         return {}
 
-    parts = [Span(group[task.tensor(rows)][None]).coordinates[0] for group in groups]
+    # Centred, since a middle layer's mean can dwarf its spread in float32.
+    parts = [Span((group[task.tensor(rows)] - group.mean(0))[None]).coordinates[0] for group in groups]
     compact, classes = torch.cat(parts, dim=1), task.tensor(labels)
     truth, sharpnesses, losses = torch.cat([classes[held] for held in folds]), [], []
     for candidate in candidates:

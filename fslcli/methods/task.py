@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fslcli.data.bank import ImageBank
@@ -14,7 +13,12 @@ from fslcli.data.chance import Chance
 
 
 def unit(features: Tensor) -> Tensor:
-    return F.normalize(features, dim=-1)
+    return features * features.norm(dim=-1, keepdim=True).clamp(min=1e-12).reciprocal()  # Quicker than dividing.
+
+
+def cached_episodes(tensor: Tensor, values: int = 2**19) -> int:
+    """How many episodes of [episode, ...] to work on at once, so that a CPU finds them in cache from pass to pass."""
+    return len(tensor) if tensor.is_cuda else max(1, values // tensor[0].numel())
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,18 +4,15 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fslcli.methods.task import Head, Task, unit
+from fslcli.methods.task import Head, Task, cached_episodes, unit
 from fslcli.settings.methods import TimSettings
-
-CPU_BLOCK = 2**22
-"""Feature values that a CPU works on at once, so that all the steps find them in cache."""
 
 
 def fit(task: Task, settings: TimSettings) -> Head:
     assert task.query is not None
     support = unit(task.support)
     samples, prototypes = torch.cat([support, unit(task.query)], dim=1), task.class_means(support)
-    block = len(samples) if samples.is_cuda else max(1, CPU_BLOCK // samples[0].numel())
+    block = cached_episodes(samples, 2**22)
     for some_samples, some_prototypes in zip(samples.split(block), prototypes.split(block), strict=True):
         _descend(some_prototypes, some_samples, task.one_hot.T, settings)
     return Head(settings.temperature * prototypes, -settings.temperature * prototypes.square().sum(2) / 2)

@@ -17,7 +17,7 @@ from fslcli.runtime.device import Runtime
 from fslcli.settings.images import BackboneSpec
 
 NETWORKS = {"resnet12": ResNet12, "wrn28": WideResNet28, "conv4": Conv4}
-CPU_BATCH_PIXELS, CUDA_BATCH_PIXELS = 2**16, 2**22
+CPU_BATCH_PIXELS, CUDA_BATCH_PIXELS = 2**18, 2**22
 """Pixels in a forward pass. On a CPU, a small batch keeps the activations in cache."""
 _VIEW_SHIFTS = ((0, 0), (-1, -1), (1, 1), (-1, 1), (1, -1))
 

@@ -50,7 +50,8 @@ class _Convolution(torch.autograd.Function):
             tiles.copy_(_mix(_OUTPUT, spectrum @ filters).view(tiles.shape))
             spectra += [spectrum] * context.needs_input_grad[1]
         context.save_for_backward(filters, *spectra)
-        return result[:, :height, :width].contiguous()
+        # Never a view, which autograd would not let a later layer change in place.
+        return result[:, :height, :width].clone() if height % 4 or width % 4 else result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:

@@ -25,7 +25,7 @@ from fslcli.store.hdf5 import Blocks, Content, File, digest, in_blocks
 if TYPE_CHECKING:
     from fslcli.models.encoder import Encoder
 
-BATCHES_A_CHUNK = 16
+BATCHES_A_CHUNK = 8
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def labels_for(run: Run, features: File, settings: LabelSettings) -> File:
 
         rows = max(settings.teacher.rows, settings.episode.way * settings.episode.shot)
         return max(
-            1, min(32 * encoder.batch_size // rows, CHUNK_LOGITS // (settings.episode.way * len(base.features)))
+            1, min(16 * encoder.batch_size // rows, CHUNK_LOGITS // (settings.episode.way * len(base.features)))
         ), compute
 
     def make(job: Job) -> Content:
