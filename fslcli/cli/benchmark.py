@@ -64,7 +64,7 @@ def command(
     from fslcli.settings.base import as_toml
     from fslcli.settings.episodes import episode_flags
     from fslcli.settings.suites import builtin_suites, load_suite
-    from fslcli.stages.benchmark import cells_of, plan_of
+    from fslcli.stages.cells import cells_of, plan_of
     from fslcli.stages.configuration import method_settings
 
     if suite == "list":

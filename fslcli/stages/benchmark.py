@@ -1,21 +1,21 @@
 """`fsl benchmark`: results to a table, running whatever cells of a grid or suite are lacking."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from fslcli.errors import UserError, unknown
-from fslcli.methods import METHODS, method_named
+from fslcli.methods import METHODS
 from fslcli.report.comparison import PAIRINGS, Outcome, Table, compare
 from fslcli.report.formats import FORMATS, SUFFIXES
 from fslcli.runtime import team
-from fslcli.settings.base import Overrides, flatten, values_of, with_flags
+from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.episodes import episode_flags
-from fslcli.settings.methods import FIRTH_GRID, MethodSettings
-from fslcli.settings.suites import Suite, SuiteRow, load_suite
+from fslcli.settings.methods import MethodSettings
+from fslcli.settings.suites import Suite
 from fslcli.stages.adapt import SOURCE_KINDS, results_for, settings_for
+from fslcli.stages.cells import Cell, Choices, cells_of, plan_of
 from fslcli.stages.extract_features import Data, features_for
 from fslcli.stages.lineage import dataset_name, find_source, made_from, only, roots
 from fslcli.stages.outcomes import outcome_of, tell_backbones_apart, with_published
@@ -23,27 +23,10 @@ from fslcli.stages.run import PathLike, Run, RunOptions
 from fslcli.store.documents import check_document, writing_document
 from fslcli.store.hdf5 import File
 
-Choices = Mapping[str, Sequence[Any]]
-DEFAULT_METHODS = ("ncm", "logistic", "firth")
-FIRTH_KEYS = {"firth": "lp.firth", "lpftfb": "lp.firth", "dc": "dc.firth"}
-"""What --tune firth means for these methods. For `logistic`, it is the setting's own name."""
-
 
 def listed(values: Any) -> list[Any]:
     """None, one value or several, as a list."""
     return [] if values is None else list(values) if isinstance(values, list | tuple | range) else [values]
-
-
-@dataclass(frozen=True)
-class Cell:
-    entry: SuiteRow
-    given: dict[str, Any]
-    candidates: list[dict[str, Any]]
-    """The values to choose among on the validation classes; a single empty one where nothing is tuned."""
-
-    @property
-    def method(self) -> str:
-        return method_named(self.entry.method)[0]
 
 
 def benchmark(
@@ -80,10 +63,8 @@ def benchmark(
     if run.output:
         check_document(run.workspace, run.output)
     files = [File(path, *SOURCE_KINDS, "results") for path in dict.fromkeys(listed(sources))]
-    results, starts = (
-        [file for file in files if file.kind == "results"],
-        [file for file in files if file.kind != "results"],
-    )
+    results = [file for file in files if file.kind == "results"]
+    starts = [file for file in files if file.kind != "results"]
     given = with_flags(settings, episode_flags(None, None, queries, episodes, split, seed))
     plan = plan_of(suite, listed(method))
     outcomes, notes = [outcome_of(file) for file in results], [plan.note] * bool(plan.note)
@@ -105,17 +86,8 @@ def benchmark(
             features = features_for(run, start, Data(dataset, data, download), named=bool(starts))
             for cell in cells:
                 file, outcome = _run_cell(replace(run, output=None), start, features, cell, preset, notes)
-                changed = (
-                    preset != "paper"
-                    or cell.candidates != [{}]
-                    or any(
-                        key not in flatten(cell.entry.set)
-                        and key not in ("episode.count", "episode.way", "episode.shot", "episode.seed")
-                        for key in cell.given
-                    )
-                )
                 results.append(file)
-                outcomes.append(with_published(outcome, file, plan, cell.entry, changed))
+                outcomes.append(with_published(outcome, file, plan, cell.entry, cell.changed or preset != "paper"))
     elif not results:
         results = workspace_results(run, dataset, backbone)
         outcomes = [outcome_of(file) for file in results]
@@ -128,54 +100,8 @@ def benchmark(
     return table
 
 
-def plan_of(suite: PathLike | None, methods: list[str]) -> Suite:
-    if suite and methods:
-        raise UserError("A suite names its own methods. Give either --suite or --method.")
-    rows = tuple(SuiteRow(method=name) for name in dict.fromkeys(methods or DEFAULT_METHODS))
-    return load_suite(suite) if suite else Suite(title="", rows=rows)
-
-
-def cells_of(
-    plan: Suite, ways: list[int], shots: list[int], given: dict[str, Any], grid: Choices, tune: Choices
-) -> list[Cell]:
-    """A setting applies to the methods that have it. A suite row's own settings win, since they define the row."""
-    keys = {
-        method_named(entry.method)[0]: values_of(method_named(entry.method)[1].settings()).keys() for entry in plan.rows
-    }
-    known = {key for each in keys.values() for key in each}
-    known |= {"firth"} if "firth" not in given and keys.keys() & FIRTH_KEYS.keys() else set()
-    for key in (*given, *grid, *tune):
-        if key not in known:
-            raise unknown(f"setting of {' or '.join(keys)}:", key, known)
-    for key, values in (*grid.items(), *tune.items()):
-        if not values and not (key in tune and key.endswith("firth")):
-            raise UserError(f"{key} needs values to try, as in {key}=1,2,3.")
-    if any(key.startswith("episode.") for key in tune):
-        raise UserError("The episodes' settings cannot be tuned. Use --grid for them.")
-
-    def combinations(choices: Choices, entry: SuiteRow) -> list[dict[str, Any]]:
-        name = method_named(entry.method)[0]
-        choices = {FIRTH_KEYS.get(name, key) if key == "firth" else key: values for key, values in choices.items()}
-        own = {key: values or FIRTH_GRID for key, values in choices.items() if key in keys[name]}
-        own = {key: values for key, values in own.items() if key not in flatten(entry.set)}
-        return [dict(zip(own, values, strict=True)) for values in product(*own.values())]
-
-    shape = episode_flags(episodes=plan.episodes)
-    all_ways: Sequence[int | None] = ways or ("episode.way" not in given and plan.ways) or [None]
-    all_shots: Sequence[int | None] = shots or ("episode.shot" not in given and plan.shots) or [None]
-    cells = []
-    for way, shot in product(all_ways, all_shots):
-        for entry in plan.rows:
-            own = (
-                shape
-                | {key: value for key, value in given.items() if key in keys[method_named(entry.method)[0]]}
-                | episode_flags(way, shot)
-            )
-            cells += [
-                Cell(entry, own | point | flatten(entry.set), combinations(tune, entry))
-                for point in combinations(grid, entry)
-            ]
-    return cells
+def _spelled(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 def _run_cell(run: Run, start: File, features: File, cell: Cell, preset: str, notes: list[str]) -> tuple[File, Outcome]:
@@ -184,7 +110,7 @@ def _run_cell(run: Run, start: File, features: File, cell: Cell, preset: str, no
     def resolved(values: dict[str, Any], labels: File | None) -> MethodSettings:
         return settings_for(cell.method, features, labels, preset, cell.given | values)
 
-    best, label = cell.candidates[0], cell.entry.label
+    best = cell.candidates[0]
     if best:
         shape = {f"episode.{key}": value for key, value in resolved({}, labels).episode} | {"episode.split": "val"}
         scores = [
@@ -192,13 +118,15 @@ def _run_cell(run: Run, start: File, features: File, cell: Cell, preset: str, no
             for candidate in cell.candidates
         ]
         best = cell.candidates[scores.index(max(scores))]
-        choice = " ".join(f"{key}={value}" for key, value in best.items())
-        label = f"{label or cell.method} {choice}"
         notes.append(
-            f"{cell.method}, {shape['episode.way']}-way {shape['episode.shot']}-shot: {choice} was the best of "
+            f"{cell.method}, {shape['episode.way']}-way {shape['episode.shot']}-shot: {_spelled(best)} was the best of "
             f"{len(scores)} on the validation classes ({max(scores):.2f}%; the worst {min(scores):.2f}%)."
         )
     file = results_for(run, features, cell.method, resolved(best, labels), labels)
+    # Without a label, a row is named later after whatever tells it from the others.
+    label = (
+        f"{cell.entry.label or cell.method} {_spelled(cell.point | best)}".strip() if cell.entry.label or best else ""
+    )
     return file, outcome_of(file, label)
 
 
