@@ -16,8 +16,10 @@ from fslcli.models import winograd
 from fslcli.models.resnet12 import RAMP_STEPS, DropBlock
 from fslcli.recipes import RECIPES
 from fslcli.recipes.loop import Training, rate_share
-from fslcli.recipes.muon import orthogonalise
+from fslcli.recipes.muon import Muon, orthogonalise
 from fslcli.recipes.recipe import Batch
+from fslcli.runtime.descent import Descent
+from fslcli.runtime.device import Runtime
 from fslcli.settings.images import BackboneSpec
 from fslcli.settings.pretraining import resolve_pretraining
 from fslcli.store.hdf5 import File
@@ -113,6 +115,18 @@ def test_muon_evens_out_the_singular_values():
     result = left.T @ orthogonalise(left @ torch.diag(torch.linspace(0.1, 1, 6)) @ right) @ right.T
     torch.testing.assert_close(result, torch.diag(result.diagonal()), atol=1e-4, rtol=0)
     assert 0.6 < result.diagonal().min() < result.diagonal().max() < 1.25
+
+
+def test_muon_skips_a_step_that_overflowed_and_undoes_the_loss_scale():
+    runtime, changes = Runtime(CPU.device, torch.float16), []
+    for each, factors in ((CPU, [1.0]), (runtime, [torch.inf, 1.0])):
+        weight = torch.nn.Parameter(torch.linspace(-1, 2, 72).view(4, 2, 3, 3))
+        descent = Descent(lambda factor, weight=weight: factor * weight.pow(3).sum(), [Muon([weight], 0.1)], each)
+        weight.data *= 2 / weight.detach().norm()
+        for factor in factors:
+            descent.step(factor)
+        changes.append((weight.detach(), descent.optimizers[0].state[weight]["momentum_buffer"]))
+    torch.testing.assert_close(*changes)
 
 
 def test_iers_contrast_against_a_loop_over_views_and_images():

@@ -29,8 +29,8 @@ class ImageBank:
     def take(self, rows: np.ndarray) -> Tensor:
         return self.images.index_select(0, torch.as_tensor(rows, device=self.images.device)).to(self.device)
 
-    def batches(self, rows: np.ndarray) -> Iterable[Tensor]:
-        """The images of each line of `rows` [batch, image], on the device."""
+    def batches(self, rows: np.ndarray | list[np.ndarray]) -> Iterable[Tensor]:
+        """The images of each line of `rows` [batch, image], on the device. On the host, lines may be unequal."""
         if self.resident:
             return (self.images.index_select(0, line) for line in torch.as_tensor(rows, device=self.device))
         # Gathering may mean waiting for the disk, so other threads do it ahead of need.

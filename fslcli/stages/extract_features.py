@@ -209,11 +209,18 @@ def _extracted_before(run: Run, split: str, making: str) -> File | None:
 def _embed(journal: Journal, encoder: "Encoder", images: SplitImages, split: str, views: int) -> None:
     import torch
 
+    from fslcli.data.bank import ImageBank
+
+    # Each image is used once, so it stays on the host and is fetched ahead of need.
+    bank = ImageBank(images.stored, encoder.runtime.device, resident=False)
     chunks = journal.missing(encoder.batch_size * max(1, BATCHES_A_CHUNK // views))
     with progress(f"Extracting {split}", journal.total, "image", journal.total - sum(map(len, chunks))) as advance:
 
         def compute(rows: range) -> Chunk:
-            features = encoder.embed(torch.from_numpy(images[np.array(rows)]), views).cpu().numpy()
+            batches = np.array_split(
+                images.places(np.array(rows)), range(encoder.batch_size, len(rows), encoder.batch_size)
+            )
+            features = torch.cat([encoder.embed(batch, views) for batch in bank.batches(batches)]).cpu().numpy()
             check_finite(
                 features, f"The {split} split", rows.start, "Try --precision float32, or check the backbone's weights."
             )

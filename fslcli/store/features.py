@@ -79,5 +79,8 @@ class SplitImages:
     rows: np.ndarray | None
     """Each feature row's place in `stored`, where classes were dropped."""
 
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.rows is None else self.rows[rows]
+
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self.stored[rows if self.rows is None else self.rows[rows]]
+        return self.stored[self.places(rows)]
