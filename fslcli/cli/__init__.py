@@ -1,6 +1,8 @@
 """The command line: one module a command, from flags to a stage. Nothing heavy is imported until a command runs."""
 
+import atexit
 import errno
+import gc
 import sys
 from typing import Annotated
 
@@ -76,6 +78,9 @@ def _explain(error: Exception) -> str | None:
 
 
 def main() -> None:
+    # Imports make many objects that live for good. Scanning them, and again at exit, is a fifth of a cached command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="fsl")  # typer ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1.
     except Exception as error:

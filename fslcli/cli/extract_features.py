@@ -3,7 +3,6 @@ from typing import Annotated
 
 from typer import Argument
 
-import fslcli
 from fslcli.cli import options as o
 
 
@@ -28,6 +27,7 @@ def command(
     """
     from fslcli.settings.base import build
     from fslcli.settings.images import ExtractSettings
+    from fslcli.stages.extract_features import extract_features  # While the stage before is still at work.
 
     given = o.overrides(assignments, config)
     if show_config:
@@ -35,7 +35,7 @@ def command(
     run = o.running(workspace, output, force, device, precision)
     source = source if o.stands_alone(backbone) else o.one_input(source)
     return o.emit_path(
-        fslcli.extract_features(
+        extract_features(
             source, backbone=backbone, dataset=dataset, data=data, download=download, settings=given, **run
         )
     )
