@@ -71,8 +71,9 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> None:
     runtime = choose_runtime()
     ceiling = convolution_ceiling(runtime)
     hardware = f"{platform.machine()}, {CORES} cores, {torch.backends.cpu.get_cpu_capability()}"
-    print(f"{hardware}; {runtime.describe()}; convolution ceiling {ceiling / 1e9:,.0f} GFLOP/s; median of {rounds}\n")
-    print("| Work | Baseline | Per | fsl | Baseline | Ratio | Scores | Of ceiling |\n|---|---|---|--:|--:|--:|--:|--:|")
+    print(f"{hardware}; {runtime.describe()}; median of {rounds}\n")
+    print("| Work | Baseline | Per | fsl | Baseline | Ratio | Scores | Of ceiling (GFLOP/s) |")
+    print("|---|---|---|--:|--:|--:|--:|--:|")
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, keep_freed_memory) as ours, ProcessPoolExecutor(1, spawn) as theirs:
         for case in chosen:
@@ -86,7 +87,9 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> None:
                 )
             fast, slow = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
             (_, mine), (_, other) = turns[-1]
-            share = f"{mine.flops / fast / ceiling:.0%}" if mine.flops else ""
+            # On a shared machine the ceiling drifts, so the best one seen counts.
+            ceiling = max(ceiling, convolution_ceiling(runtime)) if mine.flops else ceiling
+            share = f"{mine.flops / fast / ceiling:.0%} of {ceiling / 1e9:,.0f}" if mine.flops else ""
             cells = case.name, case.baseline, case.unit, _duration(fast), _duration(slow), f"{slow / fast:,.1f}x"
             print(f"| {' | '.join(cells)} | {mine.score:.1f} / {other.score:.1f} | {share} |", flush=True)
 

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fslcli.errors import UserError
+from fslcli.settings.images import MAX_PIXELS
 
-MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 
 Picture = str | Path | bytes | np.ndarray

@@ -17,7 +17,7 @@ from fslcli.data.folders import as_text, class_folders, walk
 from fslcli.data.lists import read_list
 from fslcli.data.pickles import check_data_file, entry, load_pickle
 from fslcli.errors import UserError, some
-from fslcli.settings.images import SPLITS
+from fslcli.settings.images import MAX_PIXELS, SPLITS
 
 if TYPE_CHECKING:
     from fslcli.data.decode import Picture
@@ -160,6 +160,8 @@ def _npz_images(path: Path) -> tuple[int, Iterator[np.ndarray]]:
                 header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
                 shape, by_column, dtype = header(member)
                 _pixels(None if by_column else np.empty((0, *shape[1:]), dtype), path)
+                if shape[1] * shape[2] > MAX_PIXELS:
+                    raise UserError(f"{path} has images of more than {MAX_PIXELS // 10**6} megapixels.")
                 yield shape[0]
                 for _ in range(shape[0]):
                     # The arrays were written by OpenCV, blue first.

@@ -14,15 +14,22 @@ def _encode_latin1(text: str, _encoding: str) -> bytes:
     return text.encode("latin1")
 
 
+def _empty_array(*_: object) -> np.ndarray:
+    """The pickle's next step gives it its shape and bytes, which NumPy checks against each other."""
+    return np.empty(0)
+
+
 _ALLOWED: dict[tuple[str, str], Any] = {
-    ("numpy", "ndarray"): np.ndarray,
+    # Pickles of arrays only name the class. Calling it could lay Python objects over raw bytes.
+    ("numpy", "ndarray"): "ndarray",
+    **{(f"numpy.{core}.multiarray", "_reconstruct"): _empty_array for core in ("core", "_core")},
     ("numpy", "dtype"): np.dtype,
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("collections", "defaultdict"): collections.defaultdict,
     ("_codecs", "encode"): _encode_latin1,  # How protocol 2 spells bytes.
     **{(module, kind.__name__): kind for module in ("builtins", "__builtin__") for kind in (list, dict, set, tuple)},
 }
-_NUMPY_FUNCTIONS = (("multiarray", "_reconstruct"), ("multiarray", "scalar"), ("numeric", "_frombuffer"))
+_NUMPY_FUNCTIONS = (("multiarray", "scalar"), ("numeric", "_frombuffer"))
 
 
 class _PlainUnpickler(pickle.Unpickler):

@@ -1,5 +1,6 @@
 """Replay of a training step as a captured CUDA graph."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -47,6 +48,7 @@ class Replay:
 
     def _capture(self, arguments: tuple[Any, ...]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
         inputs = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
+        gc.collect()  # An earlier graph may lie in a dead cycle, and freeing it during a capture would end the capture.
         graph = torch.cuda.CUDAGraph()
         # The thread that prefetches images pins memory meanwhile, which the global mode forbids.
         with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):

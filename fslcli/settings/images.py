@@ -8,7 +8,7 @@ Colour = tuple[float, float, float]
 Split = Literal["base", "val", "novel"]
 SPLITS: tuple[Split, ...] = ("base", "val", "novel")
 ARCHITECTURES = ("resnet12", "wrn28", "conv4")
-MAX_SIDE = 1024
+MAX_SIDE, MAX_PIXELS = 1024, 150_000_000
 
 NORMALISATIONS: dict[str, dict[str, Colour]] = {
     "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},

@@ -54,6 +54,11 @@ def roots(workspace: Workspace, dataset: PathLike | None, backbone: str | None) 
     features = workspace.files("features")
     found = workspace.files("backbone") + [file for file in features if not backbones.description(file)]
     found = [file for file in found if not backbone or _is_called(file, backbone)]
+    # A timm model that only ever made classifiers is no lineage of episodes, unless it is all there is.
+    episodic = [file for file in features if not file.about.get("own")]
+    found = [
+        file for file in found if file.about.get("recipe") != "timm" or made_from(episodic, "backbone", file)
+    ] or found
     if not dataset:
         return found
     name = dataset_name(dataset, found + features)
