@@ -88,6 +88,14 @@ def test_only_the_same_episodes_are_paired(lab):
     assert shared.episodes == 10
 
 
+def test_rows_that_differ_only_in_precision_say_so(lab):
+    results = [fslcli.adapt(lab.features, episodes=2, precision=each) for each in ("float32", "bfloat16")]
+    assert [row.label for row in fslcli.benchmark(results).rows] == [
+        "logistic precision=float32",
+        "logistic precision=bfloat16",
+    ]
+
+
 def test_a_grid_applies_to_the_methods_that_have_the_setting_and_is_cached(lab, fsl, workspace):
     command = (
         "benchmark",

@@ -95,6 +95,8 @@ def test_bad_features_are_refused_by_name(tmp_path, fsl):
     fsl("import", as_npz(tmp_path / "objects.npz", np.array([Payload()]), labels)).refused("objects.npz")
     (tmp_path / "code.plk").write_bytes(pickle.dumps(Payload()))
     fsl("import", "code.plk").refused("code.plk", "could run code")
+    (tmp_path / "raw.plk").write_bytes(b"cnumpy\nndarray\n((I1\ntVf4\ntR.")  # Calls the array class itself.
+    fsl("import", "raw.plk").refused("raw.plk", "plain containers")
     fsl("import", "absent.npz").refused("absent.npz", "missing")
     features[31, 2] = np.nan
     fsl("import", as_hdf5(tmp_path / "nan.hdf5", features, labels)).refused("nan.hdf5", "row 31", "NaN")

@@ -30,7 +30,7 @@ def _formats() -> tuple[str, ...]:
 
 
 def open_picture(picture: Picture, side: int, name: object = None) -> Image.Image:
-    """The upright RGB image. A large JPEG is decoded at a fraction of its size, but at least twice `side`."""
+    """The upright RGB image. A large JPEG is decoded at a fraction of its size, but 1.5 times `side` or more."""
     if isinstance(picture, np.ndarray):
         return Image.fromarray(picture)
     name = name or ("An encoded image" if isinstance(picture, bytes) else picture)
@@ -38,7 +38,7 @@ def open_picture(picture: Picture, side: int, name: object = None) -> Image.Imag
         with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image.draft(None, (2 * side, 2 * side))
+            image.draft(None, (3 * side // 2, 3 * side // 2))
             ImageOps.exif_transpose(image, in_place=True)
             return _to_rgb(image)
     except Image.DecompressionBombError:

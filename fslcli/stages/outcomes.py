@@ -35,7 +35,7 @@ def outcome_of(results: File, label: str = "") -> Outcome:
         transductive=about["transductive"],
         outside_data=about["backbone"].get("outside_data"),
         file=str(results.path),
-        settings=settings,
+        settings=settings | {"precision": results.provenance["precision"]},
     )
     return Outcome(row, accuracies, about["episodes"])
 
