@@ -14,6 +14,8 @@ from PIL import Image
 import fslcli
 from fslcli import cli
 
+# The tolerances are those of float32 on a CPU, whatever this machine has.
+os.environ.update(FSL_DEVICE="cpu", FSL_PRECISION="float32")
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
 

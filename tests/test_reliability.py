@@ -201,6 +201,8 @@ def test_every_settings_field_changes_the_files_name(model):
 
 
 def test_precision_algorithm_and_content_change_the_file(lab, monkeypatch, tmp_path):
+    assert fslcli.extract_features(lab.backbone) == fslcli.extract_features(lab.backbone, precision="float32")
+    monkeypatch.delenv("FSL_PRECISION")
     names = {fslcli.extract_features(lab.backbone, precision=each) for each in ("auto", "float32", "bfloat16")}
     monkeypatch.setitem(run.REVISIONS, "features", 0)
     names.add(fslcli.extract_features(lab.backbone))

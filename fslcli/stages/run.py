@@ -1,5 +1,6 @@
 """What every stage shares: where it works, and making a file once."""
 
+import os
 import re
 import shutil
 import time
@@ -54,6 +55,9 @@ class Run:
     @classmethod
     def of(cls, **options: Unpack[RunOptions]) -> "Run":
         given: dict[str, Any] = dict(options)
+        for name in ("device", "precision"):
+            if given.get(name, "auto") == "auto":
+                given[name] = os.environ.get(f"FSL_{name.upper()}") or "auto"
         output = given.pop("output", None)
         run = cls(Workspace(given.pop("workspace", None)), Path(output).absolute() if output else None, **given)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", run.device):
