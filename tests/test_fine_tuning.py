@@ -1,14 +1,17 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from benchmarks import plain
-from benchmarks.fixtures import image_task, method_settings, random_encoder
+from benchmarks.fixtures import image_task, method_settings, random_encoder, random_images
 from fslcli.data.augment import augment
+from fslcli.data.decode import to_square
 from fslcli.errors import UserError
 from fslcli.methods import METHODS, cosine, felmi, teacher
 from fslcli.methods.fine_tuning import FineTuner
@@ -200,6 +203,17 @@ def test_images_on_the_host_give_the_same_student(encoder):
         for each in (True, False)
     )
     assert torch.equal(*(head.weight for head in heads))
+
+
+@pytest.mark.parametrize("method", ["labelhalluc", "felmi"])
+@pytest.mark.parametrize("side", [8, 24])
+def test_base_and_support_images_stored_at_different_sizes_share_a_batch(encoder, method, side):
+    stored = random_images(6, side)
+    enlarged = encoder.resized(torch.from_numpy(stored))
+    expected = np.stack([to_square(Image.fromarray(each), 16, "squash") for each in stored])
+    assert np.abs(enlarged.numpy().astype(int) - expected).mean() < 1
+    tasks = (replace(image_task(encoder, 3, 2, 30), images=each) for each in (torch.from_numpy(stored), enlarged))
+    assert torch.equal(*(tuner_for(method, encoder, **SMALL)[0].fit(task).weight for task in tasks))
 
 
 def test_divergence_names_the_episode_and_the_setting(encoder):

@@ -79,10 +79,19 @@ class LabelHallucination(Objective):
         )
         draws = random.random((settings.steps, base_rows.shape[1] + copies.shape[1] + len(further), DRAWS), np.float32)
 
-        images = task.images
+        resized = self.student.resized
+        images = resized(task.images)
+        further = resized(further) if len(further) else images[:0]
         columns = map(task.tensor, (base_rows, repeated[copies], task.classes[repeated[copies]], copies, draws))
         return settings.steps, (
-            (torch.cat([base, images[support], further]), own_draws, logits[rows], labels, own_copies, *constants)
+            (
+                torch.cat([resized(base), images[support], further]),
+                own_draws,
+                logits[rows],
+                labels,
+                own_copies,
+                *constants,
+            )
             for base, rows, support, labels, own_copies, own_draws in zip(
                 task.base.images.batches(base_rows), *columns, strict=True
             )

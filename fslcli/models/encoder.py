@@ -66,6 +66,12 @@ class Encoder(nn.Module):
             pixels = F.interpolate(pixels, self.spec.side, mode="bicubic", antialias=True).clamp_(0, 1)
         return pixels
 
+    def resized(self, images: Tensor) -> Tensor:
+        """uint8 images at this backbone's side, so that sets stored at different sizes can share a batch."""
+        if images.shape[1] == self.spec.side:
+            return images
+        return self.pixels(images).mul_(255).round_().byte().permute(0, 2, 3, 1)
+
     def clean(self, images: Tensor) -> Tensor:
         margin, size = (self.spec.side - self.spec.size) // 2, self.spec.size
         return self.pixels(images)[..., margin : margin + size, margin : margin + size]
