@@ -81,6 +81,7 @@ def pretraining(runtime: Runtime, recipe: str, optimizer: str) -> torch.Tensor:
         "schedule": "triangle",
     }
     given |= {"backbone": SPEC | {"zoom": 1}} | ({"mixup_batch": 8, "mixup_share": 1} if recipe == "s2m2" else {})
+    given |= {"turn_share": 0.5} if optimizer == "muon" else {}
     images = ImageBank(random_images(80, 16), runtime.device)
     training = Training(resolve_pretraining("", "paper", given), images, np.arange(80) % 4, runtime)
     before = training.encoder.weights()

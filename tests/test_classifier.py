@@ -197,6 +197,8 @@ def test_none_of_these_and_the_score_on_a_labelled_folder(classifier, fsl, tmp_p
     ran = fsl("predict", classifier, "new", "--evaluate")
     assert "none of these" not in ran.out and "on 25 images" in ran.err and "10 images are of classes" in ran.err
     assert float(ran.err.rpartition(": ")[2]) > 0.8
+    scored = list(fslcli.predict(classifier, "new", evaluate=True))
+    assert len(scored) == 35 and all(each.truth == Path(each.path).parent.name for each in scored)
     rejected = {each.path for each in fslcli.predict(classifier, "new", reject=True) if each.label is None}
     assert sum("stranger" in path for path in rejected) >= 6
     assert fsl("predict", classifier, "new", "--threshold", 2).out.count("(none of these)") == 35

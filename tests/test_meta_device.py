@@ -81,7 +81,9 @@ def test_a_fine_tuning_step_stays_on_the_device_and_never_varies(method, backbon
 @pytest.mark.parametrize(("recipe", "optimizer"), [*((name, None) for name in RECIPES), ("ce", "muon")])
 def test_a_pretraining_step_stays_on_the_device(recipe, optimizer):
     given = {"recipe": recipe, "batch": 4, "backbone": {"width": 0.05, "size": 32}, "distill.generations": 1}
-    settings = resolve_pretraining("", "paper", given | ({"optimizer": optimizer} if optimizer else {}))
+    settings = resolve_pretraining(
+        "", "paper", given | ({"optimizer": optimizer, "turn_share": 0.5} if optimizer else {})
+    )
     training = Training(settings, ImageBank(random_images(8, 32), META.device), np.arange(8) % 2, META)
     training._start_generation(1, training.lesson.recipe)
     rows = torch.zeros(4, dtype=torch.long, device="meta")

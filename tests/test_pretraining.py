@@ -89,6 +89,24 @@ def test_dropblock_drops_whole_blocks_at_the_ramped_rate():
     assert output.mean() == pytest.approx(1)
 
 
+def test_a_turned_image_gets_the_label_of_its_turn():
+    recipe = training_for("ce", turn_share=0.5).lesson.recipe
+    generator = torch.Generator().manual_seed(0)
+    pixels, draws = torch.rand(600, 3, 16, 16, generator=generator), torch.rand(600, 8, generator=generator)
+    batch, seen = Batch(pixels, torch.arange(600) % 4, torch.arange(600), draws, 0), []
+    recipe.encoder.register_forward_pre_hook(lambda module, arguments: seen.extend(arguments[0]))
+    outputs = recipe.predict(batch)
+    turns = torch.tensor(
+        [
+            next(turn for turn in range(4) if torch.equal(image.rot90(turn, (1, 2)), shown))
+            for image, shown in zip(pixels, seen, strict=True)
+        ]
+    )
+    assert (turns.bincount() / 600).tolist() == pytest.approx([1 / 2, 1 / 6, 1 / 6, 1 / 6], abs=0.05)
+    expected = torch.nn.functional.cross_entropy(outputs["classes"], batch.labels + 4 * turns)
+    assert outputs["classes"].shape == (600, 16) and recipe.loss(outputs, batch) == expected
+
+
 def test_ce_takes_the_plain_loops_steps():
     training = training_for("ce", epochs=3, batch=32, decay_after=[], augment=STILL, **{"backbone.dropout": False})
     spec, before = training.settings.backbone, training.encoder.weights()

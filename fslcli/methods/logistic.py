@@ -3,6 +3,8 @@
 It minimises scikit-learn's default objective, for all episodes at once, by nonlinear conjugate gradients.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ from fslcli.settings.methods import LogisticSettings
 TOLERANCE = 2e-5
 """On the norm of the mean loss's gradient. scikit-learn stops at 1e-4, on its largest entry."""
 MAX_ITERATIONS, MAX_LINE_STEPS = 1000, 30
+SPARE_DIRECTIONS = 8
+"""The preconditioner flattens a direction for each class, and this many more."""
 
 
 def fit(task: Task, settings: LogisticSettings) -> Head:
@@ -27,7 +31,10 @@ def regress(features: Tensor, one_hot: Tensor, transform: Transform, l2: float =
     centre, constant = span.coordinates.mean(1, keepdim=True), (l2 * ways / samples) ** 0.5
     inputs = torch.cat([span.coordinates - centre, torch.full_like(features[..., :1], constant)], dim=2)
     # The Firth loss is (1 + lambda) times the cross-entropy to smoothed labels.
-    solution = _minimise(inputs, (one_hot.T + firth / ways) / (1 + firth), l2 / (1 + firth))
+    targets, rank = (one_hot.T + firth / ways) / (1 + firth), ways + SPARE_DIRECTIONS
+    many = samples > inputs.shape[2] > rank
+    precondition = _flattening(inputs, rank, l2) if many else lambda gradient: gradient
+    solution = _minimise(inputs, targets, l2 / (1 + firth), precondition)
     weight = solution[..., :-1]
     return Head(span.lift(weight), constant * solution[..., -1] - (weight * centre).sum(2), transform)
 
@@ -36,7 +43,18 @@ def _dot(one: Tensor, other: Tensor) -> Tensor:
     return (one * other).sum((1, 2), keepdim=True)
 
 
-def _minimise(inputs: Tensor, targets: Tensor, l2: float) -> Tensor:
+def _flattening(inputs: Tensor, rank: int, l2: float) -> Callable[[Tensor], Tensor]:
+    """Shrinks the directions in which the inputs vary most. On `dc`'s samples it saves 3 iterations of 4."""
+    basis = inputs[..., :rank].mT @ inputs
+    basis = torch.linalg.qr((basis @ inputs.mT @ inputs).mT).Q
+    projected = inputs @ basis
+    variances, rotation = torch.linalg.eigh(projected.mT @ projected)
+    basis, variances = basis @ rotation, variances[:, None].clamp(min=0) + l2
+    shrinkage = (variances[..., :1] / variances).clamp(min=1e-4) - 1  # Any less would be lost in rounding.
+    return lambda gradient: torch.baddbmm(gradient, (gradient @ basis) * shrinkage, basis.mT)
+
+
+def _minimise(inputs: Tensor, targets: Tensor, l2: float, precondition: Callable[[Tensor], Tensor]) -> Tensor:
     """Weights [episode, class, input], the last input unpenalised. An episode stops moving once it has converged."""
     episodes, samples, size = inputs.shape
     penalty = torch.cat([inputs.new_full((size - 1,), l2), inputs.new_zeros(1)])
@@ -44,9 +62,10 @@ def _minimise(inputs: Tensor, targets: Tensor, l2: float) -> Tensor:
     logits = inputs.new_zeros(episodes, len(targets), samples)
     probabilities = logits.softmax(1)
     gradient = (probabilities - targets) @ inputs
-    direction, norm = -gradient, _dot(gradient, gradient)
+    direction = -precondition(gradient)
+    norm = -_dot(gradient, direction)
     for _ in range(MAX_ITERATIONS):
-        moving = norm > (TOLERANCE * samples) ** 2
+        moving = _dot(gradient, gradient) > (TOLERANCE * samples) ** 2
         if not moving.any():
             break
         change, penalised = direction @ inputs.mT, penalty * direction
@@ -56,10 +75,11 @@ def _minimise(inputs: Tensor, targets: Tensor, l2: float) -> Tensor:
         logits.addcmul_(length, change)
 
         previous, gradient = gradient, torch.baddbmm(penalty * weights, probabilities - targets, inputs)
-        previous_norm, norm = norm, _dot(gradient, gradient)
-        carried = ((norm - _dot(gradient, previous)) / previous_norm.clamp(min=1e-30)).clamp(min=0)  # Polak-Ribiere
-        direction = carried * direction - gradient
-        direction = torch.where(_dot(direction, gradient) < 0, direction, -gradient)
+        steepest = precondition(gradient)
+        previous_norm, norm = norm, _dot(gradient, steepest)
+        carried = ((norm - _dot(steepest, previous)) / previous_norm.clamp(min=1e-30)).clamp(min=0)  # Polak-Ribiere
+        direction = carried * direction - steepest
+        direction = torch.where(_dot(direction, gradient) < 0, direction, -steepest)
     return weights
 
 

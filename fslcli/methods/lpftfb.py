@@ -35,9 +35,8 @@ class Lpftfb(Objective):
         for layer in weight_layers(self.student):
             layer.weight.requires_grad_(True)
         freeze(self.early)
-        return torch.optim.SGD(
-            [each for each in self.parameters() if each.requires_grad], self.settings.ft.lr, fused=True
-        )
+        trained = [each for each in self.parameters() if each.requires_grad]
+        return torch.optim.SGD(trained, self.settings.ft.lr, self.settings.ft.momentum, fused=True)
 
     def start(self, task: Task) -> tuple[int, Iterable[tuple[Tensor, ...]]]:
         assert task.images is not None

@@ -24,6 +24,8 @@ class Prediction:
     """The cosine with the nearest class, up to 1."""
     top: tuple[tuple[str, float], ...] = ()
     error: str | None = None
+    truth: str | None = None
+    """The image's own class, when evaluating."""
 
 
 class Lines:
@@ -70,7 +72,9 @@ class Tally:
         self.familiarities: list[tuple[float, bool]] = []
         self.rejected_strangers = 0
 
-    def add(self, prediction: Prediction, truth: str) -> None:
+    def add(self, prediction: Prediction) -> None:
+        if (truth := prediction.truth) is None:
+            return
         self.familiarities.append((prediction.familiarity or 0, truth in self.classes))
         if truth in self.classes:
             self.confusions[truth, prediction.label or NONE_OF_THESE] += 1

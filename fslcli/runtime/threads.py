@@ -22,3 +22,20 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], workers: int = CORES)
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def side_by_side(work: Callable[[T], None], items: Iterable[T], lanes: int) -> None:
+    """Do the work on several threads, which divide torch's own threads among them."""
+    if lanes == 1:
+        for item in items:
+            work(item)
+        return
+    import torch
+
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(lanes, initializer=torch.set_num_threads, initargs=(max(1, threads // lanes),))
+    try:
+        deque(pool.map(work, items), maxlen=0)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

@@ -146,7 +146,8 @@ class FirthSettings(CosineSettings):
 class FineTuning(Settings):
     epochs: int = setting(300, "Passes over the support set.", ge=0, le=100_000)
     batch: int = setting(4, "Support images a step.", ge=1)
-    lr: float = setting(0.001, "Learning rate of plain gradient descent.", gt=0)
+    lr: float = setting(0.001, "Learning rate.", gt=0)
+    momentum: float = setting(0.0, "Momentum.", ge=0, lt=1)
     firth: float = firth_setting(0.0)
     frozen_share: float = frozen_setting()
     batch_statistics: bool = setting(

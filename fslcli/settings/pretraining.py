@@ -6,6 +6,7 @@ from fslcli.errors import UserError, unknown
 from fslcli.settings.base import Overrides, Settings, Several, build, flatten, group, setting
 from fslcli.settings.images import (
     ARCHITECTURES,
+    CHARACTER_SETS,
     CIFAR_SETS,
     Augmentation,
     BackboneSpec,
@@ -42,6 +43,12 @@ class PretrainSettings(Settings):
     distill: Distillation = group(Distillation)
 
 
+class CeSettings(PretrainSettings):
+    turn_share: float = setting(
+        0.0, "Share of the images that are turned. Each turn is a class of its own.", ge=0, le=1
+    )
+
+
 class SkdSettings(PretrainSettings):
     turn_weight: float = setting(2.0, "Weight of the loss for telling the quarter turns apart.", ge=0)
 
@@ -58,7 +65,7 @@ class S2m2Settings(PretrainSettings):
 
 
 MODELS: dict[str, type[PretrainSettings]] = {
-    "ce": PretrainSettings,
+    "ce": CeSettings,
     "skd": SkdSettings,
     "ier": IerSettings,
     "s2m2": S2m2Settings,
@@ -66,13 +73,13 @@ MODELS: dict[str, type[PretrainSettings]] = {
 PRESETS = ("paper", "fast")
 
 _FAST = {
-    "epochs": 8,
-    "batch": 128,
+    "epochs": 32,
+    "batch": 256,
     "optimizer": "muon",
     "lr": 0.2,
     "nesterov": True,
     "schedule": "triangle",
-    "half_size_share": 0.55,
+    "half_size_share": 0.6,
     "backbone.dropout": False,
     "augment.crop": "shift",
     "augment.fill": "reflection",
@@ -100,6 +107,12 @@ def _published(recipe: str, dataset: str) -> dict[str, Any]:
     return {"epochs": 65, "decay_after": (60 / 65,), "batch": 64 if recipe == "skd" or dataset in CIFAR_SETS else 32}
 
 
+def _fast(recipe: str, dataset: str, given: Overrides) -> dict[str, Any]:
+    turned = recipe == "ce" and dataset not in CHARACTER_SETS  # Omniglot's turns are classes already.
+    narrow = given.get("backbone.name") != "conv4"
+    return _FAST | ({"turn_share": 0.5} if turned else {}) | ({"backbone.width": 0.5} if narrow else {})
+
+
 def resolve_pretraining(dataset: str, preset: str, overrides: Overrides) -> PretrainSettings:
     given = flatten(overrides)
     recipe = str(given.get("recipe", "ce"))
@@ -110,7 +123,7 @@ def resolve_pretraining(dataset: str, preset: str, overrides: Overrides) -> Pret
     layers = [
         {"backbone": published_input(dataset, s2m2=recipe == "s2m2")},
         _published(recipe, dataset),
-        _GLYPHS if dataset == "glyphs" else _FAST if preset == "fast" else {},
+        _GLYPHS if dataset == "glyphs" else _fast(recipe, dataset, given) if preset == "fast" else {},
     ]
     backbone = build(MODELS[recipe], *layers, given, owner=recipe).backbone
     if backbone.name not in ARCHITECTURES:

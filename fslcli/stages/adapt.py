@@ -11,7 +11,7 @@ from fslcli.settings.base import Overrides, build, values_of, with_flags
 from fslcli.settings.episodes import episode_flags
 from fslcli.settings.methods import LabelSettings, MethodSettings
 from fslcli.stages import own_classifier
-from fslcli.stages.episodic import Compute, evaluated_split, resolve, run_episodes
+from fslcli.stages.episodic import Plan, evaluated_split, resolve, run_episodes
 from fslcli.stages.extract_features import Data, features_for
 from fslcli.stages.lineage import find_source, made_from, only
 from fslcli.stages.own_images import own_features
@@ -171,14 +171,14 @@ def results_for(
     if given_labels:
         run.check_output("results", given_labels)
 
-    def prepare() -> tuple[int, Compute]:
+    def prepare() -> Plan:
         from fslcli.stages.evaluation import Probing, Tuning
 
         labels = _teachers(run, features, settings, given_labels) if method.taught else None
         if method.fine_tunes:
-            return 1, Tuning(run, features, settings, labels, method).compute
+            return Plan(Tuning(run, features, settings, labels, method).compute)
         probing = Probing(run, features, settings, labels)
-        return probing.chunk_size, partial(probing.compute, method.load())
+        return Plan(partial(probing.compute, method.load()), probing.chunk_size, probing.lanes)
 
     def make(job: Job) -> Content:
         split, episode = evaluated_split(features, settings), settings.episode

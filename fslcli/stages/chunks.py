@@ -7,6 +7,7 @@ import numpy as np
 
 from fslcli.runtime import team
 from fslcli.runtime.memory import is_out_of_memory
+from fslcli.runtime.threads import side_by_side
 from fslcli.store.atomic import replacing
 from fslcli.store.hdf5 import Blocks, File
 
@@ -47,9 +48,9 @@ class Journal:
             position = max(position, items.stop)
         return team.share(chunks)
 
-    def fill(self, chunks: list[range], compute: Callable[[range], Chunk]) -> None:
-        for items in chunks[team.rank() :: team.size()]:
-            self._fill_one(items, compute)
+    def fill(self, chunks: list[range], compute: Callable[[range], Chunk], lanes: int = 1) -> None:
+        """`lanes` chunks are computed at once."""
+        side_by_side(lambda items: self._fill_one(items, compute), chunks[team.rank() :: team.size()], lanes)
         team.barrier()
 
     def _fill_one(self, items: range, compute: Callable[[range], Chunk]) -> None:

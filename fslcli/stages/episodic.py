@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from threading import Lock
 from typing import TypeVar
 
 import numpy as np
@@ -22,6 +24,14 @@ from fslcli.store.hdf5 import Blocks, File
 M = TypeVar("M", bound=MethodSettings)
 Compute = Callable[[range, Callable[[float], None]], Chunk]
 """Computes some episodes, and reports the number done as it goes."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    compute: Compute
+    chunk_size: int = 1
+    lanes: int = 1
+    """The most chunks to have in flight."""
 
 
 def resolve(model: type[M], owner: str, source: File | None, preset: str, overrides: Overrides, dataset: str = "") -> M:
@@ -55,31 +65,36 @@ def run_episodes(
     title: str,
     count: int,
     names: list[str],
-    prepare: Callable[[], tuple[int, Compute]],
+    prepare: Callable[[], Plan],
 ) -> dict[str, Blocks]:
     """The arrays `names` of the first `count` episodes, computing only those that no earlier run has.
 
-    `prepare` gives the chunk size and the computation. A chunk must hold "correct", its episodes' accuracies.
+    A chunk must hold "correct", its episodes' accuracies.
     """
     journal, names = Journal(job.scratch, count), [*names, "seconds"]
     if team.leads() and not run.force:
         journal.adopt([file for file in run.workspace.files(kind) if file.series == job.series], names)
     if journal.missing(count):
-        size, compute = prepare()
-        chunks = journal.missing(min(size, -(-count // team.size())))
-        accuracies, status = [0.0, 0], ""
+        plan = prepare()
+        chunks = journal.missing(min(plan.chunk_size, -(-count // team.size())))
+        lanes = max(1, min(plan.lanes, len(chunks) // team.size()))
+        correct, scored, status, reporting = 0.0, 0, "", Lock()
         with progress(title, count, "episode", count - sum(map(len, chunks))) as advance:
 
-            def timed(numbers: range) -> Chunk:
-                nonlocal status
-                start = time.perf_counter()
-                chunk = compute(numbers, lambda done: advance(done * team.size(), status))
-                seconds = chunk.get("seconds", 0) + np.full(len(numbers), (time.perf_counter() - start) / len(numbers))
-                accuracies[0] += float(chunk.pop("correct").sum())
-                accuracies[1] += len(numbers)
-                status = f"accuracy {100 * accuracies[0] / accuracies[1]:.2f}%"
-                advance(0, status)
-                return chunk | {"seconds": seconds}
+            def report(done: float) -> None:
+                with reporting:
+                    advance(done * team.size(), status)
 
-            journal.fill(chunks, timed)
+            def timed(numbers: range) -> Chunk:
+                nonlocal correct, scored, status
+                start = time.perf_counter()
+                chunk = plan.compute(numbers, report)
+                seconds = np.full(len(numbers), (time.perf_counter() - start) / len(numbers) / lanes)
+                with reporting:
+                    correct, scored = correct + float(chunk.pop("correct").sum()), scored + len(numbers)
+                    status = f"accuracy {100 * correct / scored:.2f}%"
+                report(0)
+                return chunk | {"seconds": chunk.get("seconds", 0) + seconds}
+
+            journal.fill(chunks, timed, lanes)
     return {name: journal.array(name) for name in names}

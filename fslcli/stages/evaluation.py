@@ -28,6 +28,8 @@ from fslcli.store.hdf5 import File
 CHUNK_VALUES, CHUNK_WORK, QUERY_VALUES = 2**24, 2**36, 2**20
 """On a CPU: the values that a chunk holds, the operations that it takes, and the query values scored at once."""
 CUDA_FACTOR = 16
+MOST_LANES = 4
+"""More would wait for the interpreter's lock."""
 
 
 class Evaluation:
@@ -107,6 +109,11 @@ class Probing(Evaluation):
     def chunk_size(self) -> int:
         values, work = self.settings.cost(self.features.shape[1])
         return max(1, self.scale * min(CHUNK_VALUES // values, self.scale * CHUNK_WORK // max(work, 1), 8192))
+
+    @property
+    def lanes(self) -> int:
+        """A probe's operations are too small for all of a CPU's threads, and its sampling runs on one."""
+        return 1 if self.runtime.cuda else min(torch.get_num_threads(), MOST_LANES)
 
     @torch.no_grad()
     def compute(self, fit: Callable[..., Head], numbers: range, advance: Callable[[float], None]) -> Chunk:

@@ -1,20 +1,28 @@
 """`fsl predict`: a classifier file and images to predictions, in bounded memory."""
 
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fslcli.data.folders import as_text, walk
+from fslcli.data.photos import labelled_images
 from fslcli.errors import UserError
-from fslcli.report.predictions import Prediction
+from fslcli.report.predictions import FORMATS, Lines, Prediction, Tally
+from fslcli.report.text import printable
+from fslcli.runtime.progress import note
 from fslcli.runtime.threads import in_threads
 from fslcli.stages.own_images import load_square
 from fslcli.stages.run import PathLike, Run
 from fslcli.store import backbones
+from fslcli.store.documents import writing_document
 from fslcli.store.hdf5 import File
+from fslcli.store.workspace import Workspace
 
 if TYPE_CHECKING:
     from fslcli.methods.classifier import Classifier
@@ -48,20 +56,57 @@ def predict(
     top_k: int = 1,
     reject: bool = False,
     threshold: float | None = None,
+    evaluate: bool = False,
     device: str = "auto",
     precision: str = "auto",
 ) -> Iterator[Prediction]:
     """A prediction for each image in these files and folders, in order. An unreadable one has only an `error`.
 
     With `reject`, an image less familiar than `threshold`, by default the classifier's own, gets the label None.
+    With `evaluate`, `images` are class folders or CSV files, and each prediction has its `truth`.
     """
     if top_k < 1:
         raise UserError(f"--top-k must be 1 or more, not {top_k}.")
     file = File(classifier, "classifier")
     least = threshold if threshold is not None else file.about["threshold"] if reject else -np.inf
+    sources = [images] if isinstance(images, str | Path) else images
+    truths = dict(pair for source in sources for pair in labelled_images(Path(source))) if evaluate else {}
     model = load_classifier(file, Run.of(device=device, precision=precision).runtime())
-    paths = _files([images] if isinstance(images, str | Path) else images)
-    return _stream(model, file.read_names("classes"), paths, top_k, least)
+    predictions = _stream(model, file.read_names("classes"), _files(truths if evaluate else sources), top_k, least)
+    return (replace(each, truth=truths.get(each.path)) for each in predictions)
+
+
+def write_predictions(
+    classifier: PathLike,
+    images: Iterable[PathLike],
+    output: Path | None,
+    workspace: Path | None,
+    format: str | None,
+    top_k: int,
+    **options: Any,
+) -> tuple[int, int]:
+    """Write each line as it comes, to `output` or standard output. Returns the counts of inputs and of failures."""
+    classes, suffix = File(classifier, "classifier").read_names("classes"), output.suffix[1:].lower() if output else ""
+    lines, tally = Lines(format or (suffix if suffix in FORMATS else "table"), classes, top_k), Tally(classes)
+    seen = failed = 0
+    with ExitStack() as stack:
+        stream = sys.stdout.buffer
+        if output:
+            stream = stack.enter_context(stack.enter_context(writing_document(Workspace(workspace), output)).open("wb"))
+        for seen, prediction in enumerate(predict(classifier, images, top_k=top_k, **options), 1):
+            text = (lines.header() if seen == 1 else "") + ("" if prediction.error else lines.line(prediction))
+            stream.write(text.encode(errors="surrogateescape"))
+            stream.flush()
+            if prediction.error:
+                failed += 1
+                note(printable(prediction.error))
+            else:
+                tally.add(prediction)
+        if not seen:
+            raise UserError("The pipe ended without a path, so the command before this one found no images or failed.")
+    for line in tally.describe():
+        note(printable(line))
+    return seen, failed
 
 
 def _stream(

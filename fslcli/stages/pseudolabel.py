@@ -9,7 +9,7 @@ from fslcli.settings.base import Overrides, values_of, with_flags
 from fslcli.settings.episodes import episode_flags
 from fslcli.settings.methods import LabelSettings
 from fslcli.stages.chunks import Chunk
-from fslcli.stages.episodic import Compute, evaluated_split, resolve, run_episodes
+from fslcli.stages.episodic import Plan, evaluated_split, resolve, run_episodes
 from fslcli.stages.extract_features import Data, features_for
 from fslcli.stages.lineage import find_source
 from fslcli.stages.own_classifier import own_labels, own_settings
@@ -73,7 +73,7 @@ def require_images(features: File, who: str) -> None:
 def labels_for(run: Run, features: File, settings: LabelSettings) -> File:
     require_images(features, "A teacher")
 
-    def prepare() -> tuple[int, Compute]:
+    def prepare() -> Plan:
         from fslcli.data.chance import Chance
         from fslcli.methods import teacher
         from fslcli.stages.evaluation import Evaluation
@@ -92,9 +92,8 @@ def labels_for(run: Run, features: File, settings: LabelSettings) -> File:
             return chunk | teacher.as_arrays(head, kept) | {"episode_classes": episodes.classes}
 
         rows = max(settings.teacher.rows, settings.episode.way * settings.episode.shot)
-        return max(
-            1, min(16 * encoder.batch_size // rows, CHUNK_LOGITS // (settings.episode.way * len(base.features)))
-        ), compute
+        size = min(16 * encoder.batch_size // rows, CHUNK_LOGITS // (settings.episode.way * len(base.features)))
+        return Plan(compute, max(1, size))
 
     def make(job: Job) -> Content:
         split = evaluated_split(features, settings)
