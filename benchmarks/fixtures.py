@@ -16,12 +16,14 @@ from fslcli.settings.methods import Context, MethodSettings
 CPU = Runtime(torch.device("cpu"))
 
 
-def method_settings(method: str, way: int = 5, shot: int = 5, size: int = 32, **overrides: object) -> MethodSettings:
-    """The published settings for mini."""
+def method_settings(
+    method: str, way: int = 5, shot: int = 5, size: int = 32, preset: str = "paper", **overrides: object
+) -> MethodSettings:
+    """A preset's settings for mini."""
     model = METHODS[method].settings
     return build(
         model,
-        model.defaults(Context("mini", "mini", size, way, shot)),
+        model.defaults(Context("mini", "mini", size, way, shot, preset)),
         {"episode": {"way": way, "shot": shot}},
         overrides,
     )

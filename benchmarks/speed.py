@@ -18,7 +18,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases import Bench, Case, Done, cases, wide_cases
+from benchmarks.cases import Case, cases, wide_cases
+from benchmarks.sides import Bench, Done
 from fslcli.runtime.device import Runtime, choose_runtime
 from fslcli.runtime.memory import keep_freed_memory
 from fslcli.runtime.threads import CORES

@@ -18,7 +18,7 @@ EPISODES = "--way --shot --queries --episodes --split --seed"
 FLAGS = {
     "pretrain": f"{RUN} {SETTINGS} {DATA} --recipe --epochs --preset --seed",
     "extract-features": f"{RUN} {SETTINGS} {DATA}",
-    "pseudolabel": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --csv --csv-episode",
+    "pseudolabel": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --csv --csv-episode --preset",
     "adapt": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --method --preset",
     "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite --grid --tune --against --format",
     "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold --evaluate",

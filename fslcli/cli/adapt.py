@@ -30,14 +30,7 @@ def command(
     episodes: o.Episodes = None,
     split: o.Split = None,
     seed: o.Seed = None,
-    preset: Annotated[
-        str | None,
-        Option(
-            help="paper (the published procedure) or fast.",
-            show_default="paper; fast with --support",
-            rich_help_panel=o.SETTINGS,
-        ),
-    ] = None,
+    preset: o.MethodPreset = None,
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,

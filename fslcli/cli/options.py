@@ -41,6 +41,14 @@ Split = Annotated[str | None, Option(help="val or novel.", show_default="novel",
 
 Seed = Annotated[int | None, Option(help="Decides every random choice.", show_default="0", rich_help_panel=SETTINGS)]
 Preset = Annotated[str, Option(help="paper (the published procedure) or fast.", rich_help_panel=SETTINGS)]
+MethodPreset = Annotated[
+    str | None,
+    Option(
+        help="paper (the published procedure) or fast.",
+        show_default="paper; fast with --support",
+        rich_help_panel=SETTINGS,
+    ),
+]
 Set = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a setting; repeatable.", rich_help_panel=SETTINGS),

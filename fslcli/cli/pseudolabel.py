@@ -25,6 +25,7 @@ def command(
     episodes: o.Episodes = None,
     split: o.Split = None,
     seed: o.Seed = None,
+    preset: o.MethodPreset = None,
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,
@@ -43,7 +44,7 @@ def command(
 
     given = o.overrides(assignments, config) | episode_flags(way, shot, queries, episodes, split, seed)
     if show_config:
-        return o.emit_settings(method_settings(None, source, dataset, backbone, "paper", given, workspace))
+        return o.emit_settings(method_settings(None, source, dataset, backbone, preset or "paper", given, workspace))
     path = fslcli.pseudolabel(
         o.one_input(source, unless=o.stands_alone(backbone) or support),
         support=support,
@@ -52,6 +53,7 @@ def command(
         dataset=dataset,
         data=data,
         download=download,
+        preset=preset,
         settings=given,
         csv=csv,
         csv_episode=csv_episode,

@@ -23,11 +23,18 @@ class Context:
     way: int
     shot: int
     preset: str = "paper"
+    fill: str | None = None
+    """What a shift uncovered in pretraining, where that is known."""
 
     @property
     def outside_data(self) -> bool:
         """A timm model: costly a step, and too good to be moved far."""
         return not self.pretrained_on
+
+    @property
+    def fast(self) -> bool:
+        """The fast preset for our own architectures. A timm model has a yet shorter one."""
+        return self.preset == "fast" and not self.outside_data
 
 
 def firth_setting(default: float) -> Any:
@@ -163,10 +170,10 @@ class LpftSettings(MethodSettings):
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
-        if context.preset == "fast" and context.outside_data:
-            return {"ft.epochs": 5, "ft.batch": 8, "ft.lr": 0.005, "ft.frozen_share": 0.75}
+        if context.fast:
+            return {"ft.epochs": 20, "ft.batch": 25, "ft.lr": 0.01, "ft.momentum": 0.9}
         if context.preset == "fast":
-            return {"ft.epochs": 30, "ft.lr": 0.003}
+            return {"ft.epochs": 5, "ft.batch": 8, "ft.lr": 0.005, "ft.frozen_share": 0.75}
         return {"ft.epochs": 50} if context.pretrained_on == "glyphs" else {}
 
     @property
@@ -203,7 +210,11 @@ class TeacherSettings(MethodSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         augmentation = published_augmentation(context.pretrained_on, context.size)
-        return {"teacher.rows": 25 * max(context.way, 5), "augment": augmentation}
+        if context.fill:  # Black borders that the backbone has never seen cost the teacher several points.
+            augmentation["fill"] = context.fill
+        if context.fast:
+            augmentation |= {"pad": context.size // 16, "jitter": 0.0}
+        return {"teacher.rows": (50 if context.fast else 25) * max(context.way, 5), "augment": augmentation}
 
 
 def _threshold(way: int) -> dict[str, Any]:
@@ -243,10 +254,10 @@ class HallucinationSettings(TeacherSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         student: dict[str, Any] = {"steps": _STEPS.get(context.dataset, (200, 200))[context.shot > 1]}
-        if context.preset == "fast" and context.outside_data:
-            student = _SHORT | {"steps": 12, "base_batch": 16, "lr": 0.002, "frozen_share": 0.75}
+        if context.fast:
+            student = _SHORT | {"steps": 100, "base_batch": 25, "support_weight": 2.0, "frozen_share": 0.5}
         elif context.preset == "fast":
-            student = _SHORT | {"steps": 80, "frozen_share": 0.5}
+            student = _SHORT | {"steps": 12, "base_batch": 16, "lr": 0.002, "frozen_share": 0.75}
         elif context.pretrained_on == "glyphs":
             student = _SHORT
         return super().defaults(context) | {"student": student}
@@ -279,6 +290,9 @@ class FelmiSettings(HallucinationSettings):
         else:
             beta, gamma, alpha, count = (1.0, 1.0, 1.0, 1000) if context.dataset == "fc100" else (0.5, 0.1, 0.5, 1000)
         mixup = {"weight": gamma, "alpha": alpha, "count": count}
-        if context.preset == "fast" and context.outside_data:
+        defaults = super().defaults(context) | _threshold(context.way)
+        if context.fast:
+            return defaults | {"mixup": mixup | {"weight": 1.0, "anchors": 5}}
+        if context.preset == "fast":
             mixup["anchors"] = 4
-        return super().defaults(context) | _threshold(context.way) | {"student.support_weight": beta, "mixup": mixup}
+        return defaults | {"student.support_weight": beta, "mixup": mixup}

@@ -48,6 +48,7 @@ def resolve(model: type[M], owner: str, source: File | None, preset: str, overri
         way=episode.way,
         shot=episode.shot,
         preset=preset,
+        fill=backbone.get("fill"),
     )
     return build(model, model.defaults(context), given, owner=owner)
 

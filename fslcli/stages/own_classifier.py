@@ -65,8 +65,8 @@ def classifier_settings(
     return settings, checking
 
 
-def own_labels(run: Run, features: File, given: Overrides) -> File:
-    settings = own_settings(LabelSettings, "pseudolabel", features, DEFAULT_PRESET, given)
+def own_labels(run: Run, features: File, preset: str, given: Overrides) -> File:
+    settings = own_settings(LabelSettings, "pseudolabel", features, preset, given)
 
     def make(job: Job) -> Content:
         from fslcli.stages.own_task import OwnTask

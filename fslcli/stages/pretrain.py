@@ -109,9 +109,8 @@ def _train(run: Run, job: Job, images: File, settings: PretrainSettings) -> Cont
                     saved_at = time.monotonic()
 
     curve = {f"curve/{name}": np.array([epoch[name] for epoch in training.curve]) for name in training.curve[-1]}
-    about = backbones.describe(
-        settings.backbone, images.about["dataset"], settings.recipe, generations=settings.distill.generations
-    )
+    more = {"generations": settings.distill.generations, "fill": settings.augment.fill}
+    about = backbones.describe(settings.backbone, images.about["dataset"], settings.recipe, False, **more)
     arrays: Arrays = {
         **backbones.weight_arrays(training.encoder),
         **curve,

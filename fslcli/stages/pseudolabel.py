@@ -12,7 +12,7 @@ from fslcli.stages.chunks import Chunk
 from fslcli.stages.episodic import Plan, evaluated_split, resolve, run_episodes
 from fslcli.stages.extract_features import Data, features_for
 from fslcli.stages.lineage import find_source
-from fslcli.stages.own_classifier import own_labels, own_settings
+from fslcli.stages.own_classifier import DEFAULT_PRESET, own_labels, own_settings
 from fslcli.stages.own_images import own_features
 from fslcli.stages.run import Job, PathLike, Run, RunOptions
 from fslcli.store import backbones
@@ -37,6 +37,7 @@ def pseudolabel(
     episodes: int | None = None,
     split: str | None = None,
     seed: int | None = None,
+    preset: str | None = None,
     settings: Overrides | None = None,
     csv: PathLike | None = None,
     csv_episode: int = 0,
@@ -45,16 +46,19 @@ def pseudolabel(
     """Fit each episode's teacher, and return the path of the labels file. `csv` gets one episode's soft labels."""
     run = Run.of(**options)
     given = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
-    resolve(LabelSettings, "pseudolabel", None, "paper", given)  # A mistyped setting should not wait for extraction.
+    preset = preset or (DEFAULT_PRESET if support else "paper")
+    resolve(LabelSettings, "pseudolabel", None, preset, given)  # A mistyped setting should not wait for extraction.
     if support or unlabeled:
         if not (support and unlabeled) or dataset:
             raise UserError("To label your own images, give both --support and --unlabeled, and no --dataset.")
-        own_settings(LabelSettings, "pseudolabel", None, "paper", given)
-        labels = own_labels(run, own_features(run, source, backbone, support, unlabeled, with_images=True), given)
+        own_settings(LabelSettings, "pseudolabel", None, preset, given)
+        labels = own_labels(
+            run, own_features(run, source, backbone, support, unlabeled, with_images=True), preset, given
+        )
     else:
         start = find_source(run, source, dataset, backbone, "backbone", "features")
         features = features_for(run, start, Data(dataset, data, download), named=bool(source))
-        labels = labels_for(run, features, resolve(LabelSettings, "pseudolabel", features, "paper", given))
+        labels = labels_for(run, features, resolve(LabelSettings, "pseudolabel", features, preset, given))
     if csv:
         from fslcli.stages.soft_labels import write_soft_labels
 
