@@ -39,7 +39,7 @@ def cases(gpu: bool) -> list[Case]:
         episodes("cosine, 5-shot", "plain loop", "cosine", 5, 10_000, 6),
         episodes("logistic, 1-shot", "scikit-learn", "logistic", 1, 10_000, 200),
         episodes("logistic, 5-shot", "scikit-learn", "logistic", 5, 10_000, 200),
-        episodes("dc, 1-shot", "NumPy, scikit-learn", "dc", 1, 100, 2),
+        episodes("dc, 1-shot", "NumPy, scikit-learn", "dc", 1, 200, 2),
         episodes("ncm, 5-shot", "EasyFSL", "ncm", 5, 10_000, 2000),
         episodes("tim, 5-shot", "EasyFSL", "tim", 5, 4096 if gpu else 64, 3),
         Case(

@@ -172,7 +172,7 @@ def _moved(tuned: torch.nn.Module, encoder: Encoder) -> float:
 
 
 def lpftfb(name: str, size: int, epochs: int, bench: Bench) -> Sides:
-    """A unit is an epoch of both stages. Both sides take our start and our order, so that the scores can be compared."""
+    """A unit is an epoch of both stages. Both sides take our start and our order, so that the scores compare."""
     if name in ARCHITECTURES:
         encoder = random_encoder(bench.runtime, name=name, size=size)
         network, flops = plain.network(encoder.spec, encoder.weights()), 15 * forward_flops(encoder.spec)

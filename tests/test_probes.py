@@ -157,7 +157,8 @@ def test_tim_takes_autograds_steps():
 
 
 @pytest.mark.parametrize("class_size", [3, 40], ids=["singular", "full rank"])
-def test_dc_samples_have_the_calibrated_mean_and_covariance(class_size):
+def test_dc_samples_have_the_calibrated_mean_and_covariance(class_size, monkeypatch):
+    monkeypatch.setattr(dc, "BLOCK_COLUMNS", 2)
     random, settings = np.random.default_rng(0), Calibration()
     labels = random.permutation(np.arange(4 * class_size) % 4)
     features = (random.normal(size=(len(labels), 5)) @ random.normal(size=(5, 5)) / 2 + labels[:, None]).astype("f4")

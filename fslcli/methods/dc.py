@@ -9,6 +9,8 @@ from fslcli.methods.logistic import regress
 from fslcli.methods.task import Base, Head, Task, Transform
 from fslcli.settings.methods import Calibration, DcSettings
 
+BLOCK_COLUMNS = 128
+
 
 def fit(task: Task, settings: DcSettings) -> Head:
     return calibrate(task, settings.dc)
@@ -42,10 +44,13 @@ def draw(support: Tensor, counts: np.ndarray, base: Base, settings: Calibration,
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=random, device=support.device)
 
-    samples = []
+    samples, block = [], support.shape[1] if support.is_cuda else BLOCK_COLUMNS
     for mean, neighbours, count in zip(means, nearest.tolist(), counts.tolist(), strict=True):
         drawn = mean + settings.spread**0.5 * noise(count, 1)
         for factor in map(base.covariance_factor, neighbours):
-            drawn.addmm_(noise(count, len(factor)), factor, alpha=settings.neighbours**-0.5)
+            normal = noise(count, len(factor))
+            for end in range(block, factor.shape[1] + block, block):  # This passes over the triangle of zeros.
+                columns = slice(end - block, end)
+                drawn[:, columns].addmm_(normal[:, :end], factor[:end, columns], alpha=settings.neighbours**-0.5)
         samples.append(drawn)
     return torch.cat(samples)

@@ -60,7 +60,7 @@ class Head:
     def score(self, transformed: Tensor) -> Tensor:
         if self.hidden is not None:
             transformed = unit((transformed @ self.hidden.mT).relu())
-        return transformed @ self.weight.mT + self.bias[:, None]
+        return (transformed @ self.weight.mT).add_(self.bias[:, None])
 
     def __getitem__(self, episodes: slice) -> "Head":
         hidden = None if self.hidden is None else self.hidden[episodes]
@@ -93,11 +93,10 @@ class Base:
         return torch.stack([self.features[rows].mean(0) for rows in self.class_rows])
 
     def covariance_factor(self, index: int) -> Tensor:
-        """A [rank, feature], whose A^T A is a class's unbiased covariance, singular or not."""
+        """An upper triangular A [rank, feature], whose A^T A is a class's unbiased covariance, singular or not."""
         if index not in self._factors:
             centred = self.features[self.class_rows[index]] - self.class_means[index]
-            factor = centred if len(centred) <= centred.shape[1] else torch.linalg.qr(centred, mode="r").R
-            self._factors[index] = factor / max(len(centred) - 1, 1) ** 0.5
+            self._factors[index] = torch.linalg.qr(centred, mode="r").R / max(len(centred) - 1, 1) ** 0.5
         return self._factors[index]
 
 
@@ -133,7 +132,13 @@ class Task:
         """[sample, class]"""
         return self.tensor(np.eye(self.ways, dtype=np.float32)[self.classes])
 
+    @cached_property
+    def _in_equal_runs(self) -> bool:
+        return np.array_equal(self.classes, np.arange(self.ways).repeat(len(self.classes) // self.ways))
+
     def class_means(self, support: Tensor) -> Tensor:
+        if self._in_equal_runs:
+            return support.unflatten(-2, (self.ways, -1)).mean(-2)
         return (self.one_hot / self.one_hot.sum(0)).T @ support
 
     def initial_weights(self, purpose: str, *shape: int) -> Tensor:

@@ -22,8 +22,8 @@ MOST_THREADS, MOST_PIXELS = 16, 256**2
 """These bound the size of a sparse matrix."""
 PRODUCT_COST, TRANSFORM_COST, FILTER_COST, CALL_COST = 1.2, 3.0, 45, 1e7
 """Measured, in multiplications of the direct method: a product, a sparse entry, a transformed weight and a call."""
-DIRECT_TRAINING_COST = 1.25
-"""The direct method's gradients take longer than its forward pass."""
+DIRECT_FILTER_COST, DIRECT_TRAINING_COST = 20, 1.25
+"""The direct method reorders each weight, and its gradients take longer than its forward pass."""
 
 
 @cache
@@ -132,7 +132,7 @@ def convolve(maps: Tensor, weight: Tensor, side: int) -> Tensor:
 @cache
 def cheapest_side(images: int, channels: int, height: int, width: int, outputs: int, training: bool) -> int | None:
     """The side of the tiles, or None for the direct method."""
-    direct = 9 * images * height * width * channels * outputs
+    direct = 9 * channels * outputs * (images * height * width + DIRECT_FILTER_COST)
     costs: dict[int | None, float] = {None: direct * DIRECT_TRAINING_COST if training else direct}
     for side in TILE_SIDES if height * width <= MOST_PIXELS else ():
         entries = {kind: np.count_nonzero(matrix) ** 2 for kind, matrix in _toom_cook(side).items()}
