@@ -77,7 +77,7 @@ def fine_tune(
     """LP-FT-FB's second stage, on normalised images. Returns the tuned backbone; the head changes in place."""
     backbone = copy.deepcopy(backbone).eval().requires_grad_(False)
     filters = [each.weight.requires_grad_() for each in backbone.modules() if isinstance(each, nn.Conv2d | nn.Linear)]
-    optimizer = torch.optim.SGD([*filters, *head.parameters()], ft.lr)
+    optimizer = torch.optim.SGD([*filters, *head.parameters()], ft.lr, ft.momentum)
     _descend(lambda x: head(backbone(x)), optimizer, images, labels, orders, ft)
     return backbone
 

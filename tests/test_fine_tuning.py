@@ -50,7 +50,9 @@ def assert_same_steps(ours, theirs, before):
 def test_lpftfb_takes_the_plain_loops_steps(method, head, name):
     encoder = random_encoder(**SPEC | {"name": name, "width": 0.05, "dropout": True})
     epochs = {} if method == "finetune" else {"epochs": 4}
-    tuner, settings = tuner_for(method, encoder, lp={"head": head, **epochs}, ft={"epochs": 2, "lr": 0.01})
+    tuner, settings = tuner_for(
+        method, encoder, lp={"head": head, **epochs}, ft={"epochs": 2, "lr": 0.01, "momentum": 0.9 * (method == "lpft")}
+    )
     task = image_task(encoder, 3, 2, 8)
     ours = tuner.fit(task)
 

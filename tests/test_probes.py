@@ -180,3 +180,16 @@ def test_dc_predicts_as_the_plain_procedure_does_on_negative_features():
         for support, query in zip(task.support, task.query, strict=True)
     ]
     assert (ours.numpy() == theirs).mean() > 0.9
+
+
+@given(st.integers(2, 6), st.sampled_from([0.0, 1.0, 30.0]), st.integers(0, 99))
+def test_preconditioned_logistic_is_scikit_learn_on_many_skewed_samples(ways, skew, seed):
+    random = np.random.default_rng(seed)
+    labels = np.arange(120) % ways
+    features = random.normal(size=(120, 24)) + random.normal(size=(ways, 24))[labels] / 2
+    features += skew * random.normal(size=(120, 1))
+    features[:, :3] = 0  # The directions that the preconditioner's search starts from.
+    inputs = torch.tensor(features, dtype=torch.float32)[None]
+    head = logistic.regress(inputs, torch.eye(ways)[labels], Transform(normalise=False))
+    oracle = plain.logistic(features, labels, tol=1e-9, solver="newton-cholesky", C=2 if ways == 2 else 1)
+    np.testing.assert_allclose(head(inputs)[0].softmax(1), oracle.predict_proba(features), atol=5e-3)

@@ -19,6 +19,7 @@ from hypothesis.extra import numpy as numpy_strategies
 
 import fslcli
 from fslcli.methods import METHODS
+from fslcli.runtime.threads import side_by_side
 from fslcli.settings.base import build, values_of
 from fslcli.settings.images import ExtractSettings
 from fslcli.settings.methods import LabelSettings
@@ -401,3 +402,30 @@ def test_two_processes_pretrain_and_print_one_path(lab, loopback, recipe):
     backbone = File(out.strip())
     assert backbone.provenance["processes"] == 2
     assert backbone.read("curve/loss")[3] < backbone.read("curve/loss")[0]
+
+
+def test_chunks_in_flight_give_the_same_results_and_restore_torchs_threads(lab, monkeypatch):
+    monkeypatch.setattr(evaluation, "CHUNK_VALUES", 5000)
+    before, runs = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            runs.append(File(fslcli.adapt(lab.features, episodes=60, workspace=f"on-{threads}")))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert all(np.array_equal(*(run.read(name) for run in runs)) for name in ("query", "predicted"))
+
+
+def test_a_failure_in_one_lane_stops_the_rest():
+    started = []
+
+    def work(item):
+        started.append(item)
+        if item == 0:
+            raise fslcli.UserError("the first")
+        time.sleep(0.05)
+
+    with pytest.raises(fslcli.UserError, match="the first"):
+        side_by_side(work, range(1000), 2)
+    assert len(started) < 1000

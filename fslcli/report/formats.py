@@ -161,6 +161,5 @@ def render(table: Table, format: str) -> str:
         raise unknown("format", format, FORMATS)
     if format == "paths":
         return "".join(f"{row.file}\n" for row in table.rows)
-    return {"table": for_terminal, "json": _json, "csv": _csv, "markdown": _markdown, "latex": _latex, "html": _html}[
-        format
-    ](table)
+    writers = {"json": _json, "csv": _csv, "markdown": _markdown, "latex": _latex, "html": _html}
+    return for_terminal(table) if format == "table" else writers[format](table)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from fslcli.errors import UserError
 from fslcli.methods import METHODS, method_named
@@ -20,6 +20,9 @@ from fslcli.stages.run import Job, PathLike, Run, RunOptions
 from fslcli.store import backbones
 from fslcli.store.features import dataset_of
 from fslcli.store.hdf5 import Content, File, digest
+
+if TYPE_CHECKING:
+    from fslcli.stages.evaluation import Tuning
 
 SOURCE_KINDS = ("backbone", "features", "labels")
 
@@ -200,7 +203,7 @@ def results_for(
     return run.produce("results", label, make, settings=values_of(settings), inputs={"features": features}, also=name)
 
 
-def tuning_of(run: Run, results: File) -> Any:
+def tuning_of(run: Run, results: File) -> "Tuning":
     """The evaluation that made a results file, ready to run one of its episodes again."""
     from fslcli.stages.evaluation import Tuning
 

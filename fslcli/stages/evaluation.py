@@ -118,9 +118,8 @@ class Probing(Evaluation):
     @torch.no_grad()
     def compute(self, fit: Callable[..., Head], numbers: range, advance: Callable[[float], None]) -> Chunk:
         episodes = self.sampler.draw(numbers)
-        chunk = self.outcome(
-            numbers, episodes, self.score(fit(self.task(numbers, episodes), self.settings), episodes.query)
-        )
+        head = fit(self.task(numbers, episodes), self.settings)
+        chunk = self.outcome(numbers, episodes, self.score(head, episodes.query))
         advance(len(numbers))
         return chunk
 

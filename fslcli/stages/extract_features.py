@@ -74,7 +74,8 @@ def features_for(run: Run, source: File, wanted: Data, named: bool) -> File:
         and run.arithmetic == ("auto", "auto")
         and ("base_images" in earlier[0].inputs) == ("base_images" in inputs)
     ):
-        return only(earlier, "", "")
+        note(f"Using {earlier[0].path}")
+        return earlier[0]
     return _extract(run.inner, source, inputs, ExtractSettings())
 
 

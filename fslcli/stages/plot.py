@@ -147,6 +147,7 @@ def _tsne(run: Run, files: list[File], episode: int) -> Figure:
     if not METHODS[name].fine_tunes:
         clouds = {f"Features, which {name} does not change": cloud(*before)}
     else:
+        from fslcli.methods.felmi import Felmi
         from fslcli.methods.labelhalluc import support_copies
         from fslcli.runtime.progress import progress
 
@@ -154,10 +155,11 @@ def _tsne(run: Run, files: list[File], episode: int) -> Figure:
         with progress(f"Running {name} again", 1, "episode") as advance:
             _, task, _ = tuning.fit(episode, advance)
         after = [tuning.tuned_features(support), tuning.tuned_features(query), before[2]]
-        if mixes := getattr(tuning.tuner.objective, "mixes", None):
-            sources = [after[0][support_copies(task, tuning.settings)]]
+        if isinstance(objective := tuning.tuner.objective, Felmi) and (mixes := objective.mixes):
+            assert task.base and task.base.images
+            sources = [after[0][support_copies(task, objective.settings)]]
             if len(mixes.anchors):
-                sources.append(tuning.tuner.objective.embed(task.base.images.take(mixes.anchors)))
+                sources.append(objective.embed(task.base.images.take(mixes.anchors)))
             shares = mixes.shares[:: -(-len(mixes.shares) // MOST_MIXES)]
             before[2], after[2] = shares @ mixes.features, shares @ torch.cat(sources)
         clouds = {"Before adaptation": cloud(*before), f"After {name}": cloud(*after)}

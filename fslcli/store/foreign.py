@@ -74,9 +74,8 @@ def _read_pickle(path: Path) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(table, dict):
         raise TypeError(f"it holds a {type(table).__name__}")
     filled = {label: vectors for label, vectors in table.items() if len(vectors)}
-    return np.concatenate([np.stack(vectors) for vectors in filled.values()]), np.repeat(
-        list(filled), list(map(len, filled.values()))
-    )
+    labels = np.repeat(list(filled), list(map(len, filled.values())))
+    return np.concatenate([np.stack(vectors) for vectors in filled.values()]), labels
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -114,18 +113,12 @@ def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     for network, marker, full_width in (("resnet12", "layer1.0.", 64), ("wrn28", "block1.layer.0.", 160)):
         if any(name.startswith(marker) for name in weights):
             first = weights.get(f"{marker}conv1.weight")
-            recipe = (
-                "s2m2"
-                if network == "wrn28"
-                else "ier"
-                if "eq_head" in heads
-                else "skd"
-                if "rot_classifier" in heads
-                else "ce"
-            )
-            return weights, {
-                "name": network,
-                "width": 1.0 if first is None else len(first) / full_width,
-                "recipe": recipe,
-            }
+            width = 1.0 if first is None else len(first) / full_width
+            return weights, {"name": network, "width": width, "recipe": _recipe(network, heads)}
     raise UserError(f"{path} is neither a ResNet-12 (layer1.0.conv1.weight, ...) nor a WRN-28-10 (block1.layer.0...).")
+
+
+def _recipe(network: str, heads: set[str]) -> str:
+    if network == "wrn28":
+        return "s2m2"
+    return "ier" if "eq_head" in heads else "skd" if "rot_classifier" in heads else "ce"
