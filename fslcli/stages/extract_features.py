@@ -169,12 +169,13 @@ def _extract(run: Run, backbone: File, inputs: dict[str, File], settings: Extrac
                     continue
                 arrays[f"{split}/rows"], labels = rows, (keep.cumsum() - 1)[labels[rows]]
                 identity[split] = digest(identity[split], keep.tolist())
+            views = 1 if split == "base" else settings.views  # Its images are many, and none is ever classified.
             makings[split] = digest(
                 REVISIONS["features"],
                 backbone.fingerprint,
                 file.fingerprint,
                 identity[split],
-                settings.views,
+                views,
                 run.arithmetic,
             )
             arrays[f"{split}/labels"] = labels
@@ -184,7 +185,7 @@ def _extract(run: Run, backbone: File, inputs: dict[str, File], settings: Extrac
                 arrays[f"{split}/features"] = Blocks(features.shape, features.dtype, in_blocks(features))
             else:
                 journal = Journal(job.scratch / split, len(labels))
-                _embed(journal, encoder(), SplitImages(file.map(f"{split}/images"), rows), split, settings.views)
+                _embed(journal, encoder(), SplitImages(file.map(f"{split}/images"), rows), split, views)
                 arrays[f"{split}/features"] = journal.array("features")
         about = {
             "dataset": images.about["dataset"],
