@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torchvision.transforms.functional import pad, ten_crop
 
 import fslcli
 from benchmarks import plain
@@ -22,7 +23,10 @@ from fslcli.runtime.descent import Descent
 from fslcli.runtime.device import Runtime
 from fslcli.settings.images import BackboneSpec
 from fslcli.settings.pretraining import resolve_pretraining
+from fslcli.store import backbones
+from fslcli.store.features import FeatureSplit
 from fslcli.store.hdf5 import File
+from fslcli.store.workspace import Workspace
 from tests.conftest import TINY, as_flags, pictures
 
 IMAGES, LABELS = np.concatenate([pictures(label, 8, noise=30) for label in range(4)]), np.arange(4).repeat(8)
@@ -222,3 +226,13 @@ def test_a_diverged_run_is_an_error(lab, fsl, workspace):
         "diverged in epoch 1", "lr"
     )
     assert not list(workspace.glob("backbone*"))
+
+
+def test_ten_views_are_the_five_crops_of_the_padded_image_and_their_mirrors(lab):
+    features = File(fslcli.extract_features(lab.backbone, settings={"views": 10}))
+    encoder = backbones.load_encoder(File(lab.backbone), CPU)
+    images = torch.from_numpy(FeatureSplit(features, "novel").images(Workspace()).stored)
+    crops = ten_crop(pad(encoder.clean(images), 1, padding_mode="reflect"), 16)
+    expected = torch.stack([encoder(crop) for crop in crops]).mean(0).detach()
+    np.testing.assert_allclose(features.read("novel/features"), expected, atol=1e-4)
+    np.testing.assert_allclose(features.read("base/features"), File(lab.features).read("base/features"), atol=1e-4)

@@ -65,7 +65,7 @@ def published_augmentation(dataset: str, size: int) -> dict[str, object]:
 
 class ExtractSettings(Settings):
     splits: Several[Split] = setting(SPLITS, "The splits to extract.", min_length=1)
-    views: int = setting(1, "Views averaged for an evaluated image: itself, its mirror, then crops.", ge=1, le=10)
+    views: int = setting(1, "Views averaged for an evaluated image: itself, its mirror, then shifts.", ge=1, le=10)
     overlap: Literal["refuse", "drop", "allow"] = setting(
         "refuse", "What to do with evaluated classes that are also base classes of the backbone."
     )
