@@ -54,7 +54,8 @@ def accuracy(classifier):
 @pytest.mark.parametrize("method", [name for name in METHODS if name != "tim"])
 def test_every_inductive_method_makes_a_classifier(lab, photos, method):
     learning = {"student.from_teacher": True, "student.lr": 0.001} if method in ("felmi", "labelhalluc") else {}
-    settings = {key: value for key, value in quick(method).items() if not key.startswith(("lp.", "ft."))} | learning
+    whole = "lp.", "ft.", "teacher."
+    settings = {key: value for key, value in quick(method).items() if not key.startswith(whole)} | learning
     for name in NAMES[1:]:
         for path in sorted(Path("new", name).iterdir())[:2]:
             path.rename(photos / name / path.name)

@@ -132,7 +132,7 @@ def test_flags_win_over_set_and_set_over_config(fsl, tmp_path):
         7,
         -0.001,
     )
-    assert "# Learning rate of plain gradient descent.\nft.lr" in shown
+    assert "# Learning rate of the backbone and the head.\nft.lr" in shown
 
 
 @pytest.mark.parametrize(

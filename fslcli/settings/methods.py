@@ -153,7 +153,7 @@ class FirthSettings(CosineSettings):
 class FineTuning(Settings):
     epochs: int = setting(300, "Passes over the support set.", ge=0, le=100_000)
     batch: int = setting(4, "Support images a step.", ge=1)
-    lr: float = setting(0.001, "Learning rate.", gt=0)
+    lr: float = setting(0.001, "Learning rate of the backbone and the head.", gt=0)
     momentum: float = setting(0.0, "Momentum.", ge=0, lt=1)
     firth: float = firth_setting(0.0)
     frozen_share: float = frozen_setting()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 PathLike = str | Path
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
-REVISIONS = {"images": 1, "backbone": 1, "features": 1, "labels": 1, "results": 1, "classifier": 1}
+REVISIONS = {"images": 1, "backbone": 1, "features": 2, "labels": 1, "results": 2, "classifier": 2}
 """Raise a kind's number when the code gives other content for the same inputs, so that no cached file is reused."""
 
 
