@@ -18,7 +18,7 @@ COVERAGE = (
 
 
 def _interval(mean: float, half: float | None, sign: str = "") -> str:
-    return f"{mean:{sign}.2f}" + ("" if half is None else f" ± {half:.2f}")
+    return f"{mean:{sign}z.2f}" + ("" if half is None else f" ± {half:.2f}")
 
 
 def _p(value: float | None) -> str:
