@@ -166,7 +166,8 @@ def _normalised(images: torch.Tensor, spec: object, device: torch.device) -> tor
 
 def _moved(tuned: torch.nn.Module, encoder: Encoder) -> float:
     """How far the last weight layer has moved, in millionths of its norm."""
-    name = next(name for name, each in encoder.network.named_modules() if each is weight_layers(encoder)[-1])
+    last = weight_layers(encoder)[-1]
+    name = next(name for name, each in encoder.network.named_modules() if each is last)
     after, before = (each.get_submodule(name).weight.detach() for each in (tuned, encoder.network))
     return 1e6 * ((after - before).norm() / before.norm()).item()
 

@@ -76,7 +76,7 @@ def test_a_wide_network_takes_winograd_and_gives_the_plain_features():
     encoder, images = random_encoder(size=32, width=0.5), torch.from_numpy(random_images(32, 32))
     with mock.patch.object(winograd, "convolve", wraps=winograd.convolve) as convolve:
         ours = encoder.embed(images)
-    assert convolve.call_count >= 8
+    assert convolve.call_count == 11
     expected = plain.network(encoder.spec, encoder.weights())(encoder.normalise(encoder.clean(images)))
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
