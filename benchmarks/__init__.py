@@ -1,1 +1,1 @@
-"""Side-by-side timings, and the plain loops that are both their baselines and the oracles of the tests."""
+"""Side-by-side timings. Their baselines are the plain loops in tests/oracles.py."""

@@ -15,7 +15,7 @@ from benchmarks.sides import (
     probe,
     pseudolabelling,
 )
-from fslcli.stages.own_images import DEFAULT_BACKBONE
+from fslcli.pipeline.inputs import DEFAULT_SUPPORT_BACKBONE
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,10 @@ def cases(gpu: bool) -> list[Case]:
                 for name in ("labelhalluc", "felmi")
             ),
             Case(
-                f"pretrain, ResNet-12, {size} px", "plain loop", "image", partial(pretraining, size, 100 if gpu else 3)
+                f"pretrain, ResNet-12, {size} px",
+                "plain loop",
+                "image",
+                partial(pretraining, size, 100 if gpu else 3),
             ),
         ]
     return [
@@ -99,11 +102,26 @@ def wide_cases() -> list[Case]:
     peers = {"firth": "plain loop", "logistic": "scikit-learn", "ncm": "EasyFSL"}
     return [
         *(
-            Case(f"{method}, {name}", peers[method], "episode", partial(probe, method, *counts, **more))
+            Case(
+                f"{method}, {name}",
+                peers[method],
+                "episode",
+                partial(probe, method, *counts, **more),
+            )
             for name, method, *counts, more in shapes
         ),
-        Case("extract-features, 12 MP JPEG to 84 px", "plain loop", "image", partial(extraction, 84, 16, (4000, 3000))),
-        Case("lpftfb, DINOv2-S, 224 px", "plain loop", "epoch", partial(lpftfb, DEFAULT_BACKBONE, 224, 1)),
+        Case(
+            "extract-features, 12 MP JPEG to 84 px",
+            "plain loop",
+            "image",
+            partial(extraction, 84, 16, (4000, 3000)),
+        ),
+        Case(
+            "lpftfb, DINOv2-S, 224 px",
+            "plain loop",
+            "epoch",
+            partial(lpftfb, DEFAULT_SUPPORT_BACKBONE, 224, 1),
+        ),
         Case("predict, 500x375 JPEG", "timm loop", "image", partial(prediction, 32, (500, 375))),
         Case("predict, 12 MP JPEG", "timm loop", "image", partial(prediction, 16, (4000, 3000))),
     ]

@@ -12,13 +12,14 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from fslcli.methods import held_out
+from fslcli.engine import calibration
+from fslcli.engine.cross_validation import CrossValidation
+from fslcli.pipeline.inputs import InputFlags
+from fslcli.pipeline.learners import load_learner
+from fslcli.pipeline.run import Run
+from fslcli.pipeline.settings import resolve_method
 from fslcli.report.statistics import estimate
 from fslcli.runtime.memory import keep_freed_memory
-from fslcli.stages.own_classifier import classifier_settings
-from fslcli.stages.own_images import own_features
-from fslcli.stages.own_task import OwnTask
-from fslcli.stages.run import Run
 
 DRAWS, BINS = 40, 10
 
@@ -31,32 +32,48 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
 
 def measure(folder: Path, shot: int) -> dict[str, list]:
     run, random = Run.of(), np.random.default_rng(shot)
-    file = own_features(run, None, None, folder, None, with_images=False)
-    task = OwnTask(run, file, classifier_settings("auto", file, "fast", {})[0], "auto")
-    labels, tokens, scores = task.support.labels, task.support.features, defaultdict(list)
+    inputs = InputFlags(support=folder).find(run)
+    file, config = inputs.features(), resolve_method(inputs, "auto", None, {})
+    learner, tasks = load_learner(run, file, config)
+    validation = CrossValidation(learner, tasks, file.read("novel/hashes"))
+    labels, tokens, scores = tasks.split.labels, file.split("novel").features, defaultdict(list)
     for _ in range(DRAWS):
         support = np.concatenate(
-            [random.choice(np.flatnonzero(labels == each), shot, replace=False) for each in np.unique(labels)]
+            [
+                random.choice(np.flatnonzero(labels == each), shot, replace=False)
+                for each in np.unique(labels)
+            ]
         )
         query = np.setdiff1d(np.arange(len(labels)), support)
-        checked = task.checked_fit(support, folds=5)
-        ours = (checked.sharpness * checked.fitted.head(task.features[query][None])[0]).softmax(1).numpy()
-        theirs = LogisticRegression().fit(tokens[support], labels[support]).predict_proba(tokens[query])
+        checked = validation.run(support, folds=5)
+        ours = (
+            (checked.inverse_temperature * checked.fit.head(checked.fit.features[query][None])[0])
+            .softmax(1)
+            .numpy()
+        )
+        theirs = (
+            LogisticRegression().fit(tokens[support], labels[support]).predict_proba(tokens[query])
+        )
         for name, probabilities in (("auto", ours), ("baseline", theirs)):
             right = probabilities.argmax(1) == labels[query]
             scores[name].append(100 * right.mean())
             scores[f"{name} error"].append(calibration_error(probabilities.max(1), right))
-        if len(checked.rows):
-            scores["stated"].append(100 * (checked.probabilities.argmax(1) == labels[checked.rows]).mean())
+        if len(checked.held_out_rows):
+            scores["stated"].append(
+                100 * (checked.probabilities.argmax(1) == labels[checked.held_out_rows]).mean()
+            )
 
         # A third of the classes play the strangers.
         known = np.sort(random.permutation(labels.max() + 1)[(labels.max() + 1) // 3 :])
         rows = support[np.isin(labels[support], known)]
-        centres = held_out.prototypes(
+        centres = calibration.prototypes(
             torch.from_numpy(tokens[rows]), torch.from_numpy(np.searchsorted(known, labels[rows]))
         )
         scores["auroc"].append(
-            roc_auc_score(np.isin(labels[query], known), held_out.familiarity(torch.from_numpy(tokens[query]), centres))
+            roc_auc_score(
+                np.isin(labels[query], known),
+                calibration.familiarity(torch.from_numpy(tokens[query]), centres),
+            )
         )
     return scores
 

@@ -17,13 +17,14 @@ import torch
 import fslcli
 from benchmarks import speed
 from benchmarks.cases import cases
-from benchmarks.fixtures import CPU, image_task, method_settings, random_encoder, random_images
 from fslcli.data.bank import ImageBank
-from fslcli.methods import METHODS, teacher
-from fslcli.methods.fine_tuning import FineTuner
+from fslcli.engine import teacher
+from fslcli.engine.fine_tuning import FineTuner
+from fslcli.methods import METHODS
 from fslcli.recipes.loop import Training
 from fslcli.runtime.device import Runtime, choose_runtime
 from fslcli.settings.pretraining import resolve_pretraining
+from tests.synthetic import CPU, image_task, method_settings, random_encoder, random_images
 
 # Dropout is drawn on the device, and so differs between devices.
 SPEC = {"name": "resnet12", "width": 0.125, "size": 16, "dropout": False}
@@ -31,40 +32,58 @@ Check = tuple[str, Callable[[Runtime], torch.Tensor], Runtime, Runtime, float]
 
 
 def features(runtime: Runtime, name: str) -> torch.Tensor:
-    return random_encoder(runtime, **SPEC | {"name": name}).embed(torch.from_numpy(random_images(16, 16)), views=4)
+    return random_encoder(runtime, **SPEC | {"name": name}).embed(
+        torch.from_numpy(random_images(16, 16)), views=4
+    )
 
 
 def probe(runtime: Runtime, method: str, changes: dict) -> torch.Tensor:
     task = image_task(random_encoder(runtime, **SPEC), 5, 2, 40)
     support = torch.stack([task.support[0].roll(shift, 1) for shift in range(40)])
     query = task.base.features.expand(40, -1, -1)
-    many = replace(task, support=support, query=query, chance=replace(task.chance, episodes=range(40)))
-    if method == "dc":  # Its samples are drawn on the device, so only many of them give the same head.
+    many = replace(task, support=support, query=query, rng=replace(task.rng, episodes=range(40)))
+    if (
+        method == "dc"
+    ):  # Its samples are drawn on the device, so only many of them give the same head.
         many, query = replace(task, query=query[:1]), task.support
     with torch.no_grad():
-        return METHODS[method].load()(many, method_settings(method, 5, 2, **changes))(query).softmax(2)
+        return (
+            METHODS[method].load()(many, method_settings(method, 5, 2, **changes))(query).softmax(2)
+        )
 
 
 def teaching(runtime: Runtime) -> torch.Tensor:
     encoder = random_encoder(runtime, **SPEC)
     task = image_task(encoder, 5, 2, 40)
     return teacher.pseudolabel(
-        teacher.train(encoder, task.images[None], task.classes, task.chance, method_settings("teacher")), task.base
+        teacher.train(encoder, task, method_settings("teacher")),
+        task.base,
     )
 
 
 def weight_change(after: torch.nn.Module, before: dict[str, np.ndarray]) -> torch.Tensor:
     return torch.cat(
-        [(each.detach().cpu() - torch.from_numpy(before[name])).flatten() for name, each in after.named_parameters()]
+        [
+            (each.detach().cpu() - torch.from_numpy(before[name])).flatten()
+            for name, each in after.named_parameters()
+        ]
     )
 
 
-def fine_tuning(runtime: Runtime, method: str, resident: bool = True, dropout: bool = False) -> torch.Tensor:
+def fine_tuning(
+    runtime: Runtime, method: str, resident: bool = True, dropout: bool = False
+) -> torch.Tensor:
     """The weights' change in a third episode, by when every step is a replay."""
     student = {"steps": 5, "base_batch": 16, "support_batch": 10, "lr": 0.002, "decay": True}
-    short = {"student": student} if METHODS[method].taught else {"lp": {"epochs": 5}, "ft": {"epochs": 2}}
+    short = (
+        {"student": student}
+        if METHODS[method].needs_teacher
+        else {"lp": {"epochs": 5}, "ft": {"epochs": 2}}
+    )
     encoder = random_encoder(runtime, **SPEC | {"dropout": dropout})
-    tuner = FineTuner(METHODS[method].load(), encoder, 5, method_settings(method, 5, 2, 16, **short))
+    tuner = FineTuner(
+        METHODS[method].load(), encoder, 5, method_settings(method, 5, 2, 16, **short)
+    )
     for episode in range(3):
         tuner.fit(image_task(encoder, 5, 2, 40, episode, resident))
     return weight_change(tuner.student.network, encoder.weights())
@@ -80,7 +99,9 @@ def pretraining(runtime: Runtime, recipe: str, optimizer: str) -> torch.Tensor:
         "muon_lr": 1e-3,
         "schedule": "triangle",
     }
-    given |= {"backbone": SPEC | {"zoom": 1}} | ({"mixup_batch": 8, "mixup_share": 1} if recipe == "s2m2" else {})
+    given |= {"backbone": SPEC | {"zoom": 1}} | (
+        {"mixup_batch": 8, "mixup_share": 1} if recipe == "s2m2" else {}
+    )
     given |= {"turn_share": 0.5} if optimizer == "muon" else {}
     images = ImageBank(random_images(80, 16), runtime.device)
     training = Training(resolve_pretraining("", "paper", given), images, np.arange(80) % 4, runtime)
@@ -94,18 +115,25 @@ def pipeline(runtime: Runtime) -> torch.Tensor:
         options = {
             "workspace": Path(folder),
             "device": str(runtime.device),
-            "precision": runtime.describe()["precision"],
+            "precision": runtime.provenance()["precision"],
         }
         backbone = fslcli.pretrain(epochs=1, settings={"backbone.width": 0.25}, **options)
         table = fslcli.benchmark(
-            backbone, method=["ncm", "firth", "lpftfb", "felmi"], episodes=4, preset="fast", **options
+            backbone,
+            method=["ncm", "firth", "lpftfb", "felmi"],
+            episodes=4,
+            preset="fast",
+            **options,
         )
         return torch.tensor([row.accuracy for row in table.rows])
 
 
 def checks(gpu: Runtime) -> Iterator[Check]:
     """Each is a name, a computation, the runtime under test, its reference, and the relative error allowed."""
-    exact, eager = replace(gpu, dtype=torch.float32), replace(gpu, dtype=torch.float32, graphs=False)
+    exact, eager = (
+        replace(gpu, dtype=torch.float32),
+        replace(gpu, dtype=torch.float32, graphs=False),
+    )
     for name in ("resnet12", "wrn28", "conv4"):
         yield f"features of {name}", partial(features, name=name), exact, CPU, 1e-3
     probes = [(name, {}) for name in ("auto", "ncm", "logistic", "firth")] + [
@@ -127,7 +155,13 @@ def checks(gpu: Runtime) -> Iterator[Check]:
         yield f"{name}, graph against eager", work, exact, eager, 0.05
         for dtype in {gpu.dtype, torch.float16} - {torch.float32}:
             yield f"{name}, graph in {dtype}", work, replace(gpu, dtype=dtype), eager, 0.6
-    yield "felmi, images on the host", partial(fine_tuning, method="felmi", resident=False), exact, CPU, 0.05
+    yield (
+        "felmi, images on the host",
+        partial(fine_tuning, method="felmi", resident=False),
+        exact,
+        CPU,
+        0.05,
+    )
     yield (
         "felmi with dropout, graph against eager",
         partial(fine_tuning, method="felmi", dropout=True),
@@ -135,7 +169,13 @@ def checks(gpu: Runtime) -> Iterator[Check]:
         eager,
         0.05,
     )
-    for recipe, optimizer in (("ce", "sgd"), ("ce", "muon"), ("skd", "sgd"), ("ier", "sgd"), ("s2m2", "adam")):
+    for recipe, optimizer in (
+        ("ce", "sgd"),
+        ("ce", "muon"),
+        ("skd", "sgd"),
+        ("ier", "sgd"),
+        ("s2m2", "adam"),
+    ):
         work = partial(pretraining, recipe=recipe, optimizer=optimizer)
         yield f"pretrain {recipe} with {optimizer}, eager", work, eager, CPU, 0.15
         yield f"pretrain {recipe} with {optimizer}, graph against eager", work, exact, eager, 0.15
@@ -147,7 +187,9 @@ def main() -> None:
     if not (rehearsal or torch.cuda.is_available()):
         sys.exit("torch sees no GPU, so there is nothing to check.")
     failures = 0
-    for name, compute, tested, reference, allowed in checks(CPU if rehearsal else choose_runtime("cuda")):
+    for name, compute, tested, reference, allowed in checks(
+        CPU if rehearsal else choose_runtime("cuda")
+    ):
         try:
             ours, expected = compute(tested).cpu(), compute(reference).cpu()
             error = float((ours - expected).norm() / expected.norm())
@@ -158,7 +200,14 @@ def main() -> None:
         print(f"{'ok    ' if passed else 'FAILED'} {name}: {outcome}", flush=True)
     if not rehearsal:
         print()
-        speed.report([case for case in cases(gpu=True) if case.baseline != "EasyFSL" or find_spec("easyfsl")], rounds=1)
+        speed.report(
+            [
+                case
+                for case in cases(gpu=True)
+                if case.baseline != "EasyFSL" or find_spec("easyfsl")
+            ],
+            rounds=1,
+        )
     sys.exit(f"{failures} checks failed." if failures else 0)
 
 

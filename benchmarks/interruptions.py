@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from fslcli import cli
-from fslcli.store.hdf5 import File
+from fslcli.store.file import File
 
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
@@ -55,14 +55,18 @@ def contents(workspace: Path) -> dict[str, object]:
         file = File(path)
         assert file.intact, f"{path} is damaged"
         found[path.name] = [
-            np.asarray(file.read(name)).tolist() if name.endswith("classes") else file.read(name).tobytes()
+            np.asarray(file.read(name)).tolist()
+            if name.endswith("classes")
+            else file.read(name).tobytes()
             for name in file.shapes
             if name != "seconds"
         ]
     return found
 
 
-def trial(command: str, earlier: Path, reference: Path, kills: int, choose: Callable[[], float]) -> tuple[int, int]:
+def trial(
+    command: str, earlier: Path, reference: Path, kills: int, choose: Callable[[], float]
+) -> tuple[int, int]:
     """Kills runs three times in a row and then lets them finish, until `kills` have landed."""
     shutil.copytree(earlier, reference)
     seconds, expected, landed, runs = finish(command, reference), contents(reference), 0, 0
@@ -89,12 +93,12 @@ def main() -> None:
         "torch._dynamo",
         "scipy.special",
         "filelock",
-        "fslcli.stages.evaluation",
+        "fslcli.engine.evaluation",
         "fslcli.stages.benchmark",
         "fslcli.recipes.loop",
     ):
         import_module(module)
-    import_module("fslcli.stages.pretrain").SECONDS_BETWEEN_SAVES = 0.1
+    import_module("fslcli.pipeline.backbones").SECONDS_BETWEEN_SAVES = 0.1
     random.seed(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

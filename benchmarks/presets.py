@@ -10,13 +10,14 @@ from functools import partial
 
 import torch
 
-from benchmarks.fixtures import image_task, method_settings, random_encoder, random_images
-from fslcli.methods import METHODS, teacher
-from fslcli.methods.fine_tuning import FineTuner
+from fslcli.engine import teacher
+from fslcli.engine.fine_tuning import FineTuner
+from fslcli.methods import METHODS
 from fslcli.models.encoder import Encoder
 from fslcli.runtime.device import choose_runtime
 from fslcli.runtime.memory import keep_freed_memory
 from fslcli.settings.base import values_of
+from tests.synthetic import image_task, method_settings, random_encoder, random_images
 
 ROUNDS, QUERIES = 3, 75
 SHAPES = [("lpftfb", "wrn28", 1), ("labelhalluc", "resnet12", 5), ("felmi", "resnet12", 5)]
@@ -30,9 +31,13 @@ def _seconds(work: Callable[[], torch.Tensor]) -> float:
 
 def episode_seconds(method: str, encoder: Encoder, shot: int, preset: str) -> float:
     settings = partial(method_settings, method, 5, shot, 32, preset)
-    task, whole, taught = image_task(encoder, 5, shot, 130), settings(), METHODS[method].taught
-    key = "student.steps" if taught else "ft.epochs"
-    timed = 4 if taught and preset == "fast" else 1
+    task, whole, needs_teacher = (
+        image_task(encoder, 5, shot, 130),
+        settings(),
+        METHODS[method].needs_teacher,
+    )
+    key = "student.steps" if needs_teacher else "ft.epochs"
+    timed = 4 if needs_teacher and preset == "fast" else 1
 
     def fitting(length: int) -> float:
         tuner = FineTuner(METHODS[method].load(), encoder, 5, settings(**{key: length}))
@@ -40,8 +45,8 @@ def episode_seconds(method: str, encoder: Encoder, shot: int, preset: str) -> fl
 
     around = fitting(0)
     seconds = around + (fitting(timed) - around) * values_of(whole)[key] / timed
-    if taught:
-        seconds += _seconds(lambda: teacher.train(encoder, task.images[None], task.classes, task.chance, whole).weight)
+    if needs_teacher:
+        seconds += _seconds(lambda: teacher.train(encoder, task, whole).weight)
     return seconds + _seconds(lambda: encoder.embed(torch.from_numpy(random_images(QUERIES, 32))))
 
 
@@ -50,9 +55,15 @@ def main() -> None:
     print("| Method | Backbone | Shots | paper | fast | Ratio |\n|---|---|--:|--:|--:|--:|")
     for method, name, shot in SHAPES:
         encoder = random_encoder(choose_runtime(), name=name, size=32)
-        turns = [[episode_seconds(method, encoder, shot, each) for each in ("paper", "fast")] for _ in range(ROUNDS)]
+        turns = [
+            [episode_seconds(method, encoder, shot, each) for each in ("paper", "fast")]
+            for _ in range(ROUNDS)
+        ]
         paper, fast = map(statistics.median, zip(*turns, strict=True))
-        print(f"| {method} | {name} | {shot} | {paper:.1f} s | {fast:.1f} s | {paper / fast:.1f}x |", flush=True)
+        print(
+            f"| {method} | {name} | {shot} | {paper:.1f} s | {fast:.1f} s | {paper / fast:.1f}x |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

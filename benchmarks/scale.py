@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.fixtures import random_images
+from tests.synthetic import random_images
 
 # Only the base split has to be large for what is measured here.
 SPLITS = {"train": (448_695, 351), "val": (3_880, 97), "test": (6_400, 160)}
@@ -32,18 +32,30 @@ def generate(folder: Path, share: float) -> None:
             )
             for start in range(0, count, len(blotches)):
                 file.write((blotches[: count - start] + np.uint8(start // len(blotches))).tobytes())
-        (folder / f"{split}_labels.pkl").write_bytes(pickle.dumps({"labels": np.arange(count) % classes}))
+        (folder / f"{split}_labels.pkl").write_bytes(
+            pickle.dumps({"labels": np.arange(count) % classes})
+        )
 
 
 def measure(name: str, *arguments: object) -> str:
     """Runs Python, and prints its time and its peak of memory that is not the page cache."""
     start, peak = time.monotonic(), 0
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
+        [sys.executable, *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
     ) as process:
         while process.poll() is None:
             lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            peak = max(peak, sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem"))))
+            peak = max(
+                peak,
+                sum(
+                    int(line.split()[1])
+                    for line in lines
+                    if line.startswith(("RssAnon", "RssShmem"))
+                ),
+            )
             time.sleep(0.05)
         path = process.stdout.read().strip()
     if process.returncode:
@@ -66,8 +78,8 @@ def main() -> None:
             return measure(title, "-m", "fslcli", *command.split(), "--workspace", workspace)
 
         print("| Stage | Time | Peak memory | File |\n|---|--:|--:|--:|")
-        convert = "from fslcli.stages.datasets import *; "
-        convert += "print(images_for(Workspace(sys.argv[1]), 'tiered', BackboneSpec(), sys.argv[2]).path)"
+        convert = "from fslcli.pipeline.images import *; "
+        convert += "print(images_for(Workspace(sys.argv[1]), Dataset.of('tiered', sys.argv[2]), BackboneSpec()).path)"
         measure("conversion", "-c", convert, workspace, folder)
         small = "--backbone conv4 --set backbone.width=0.125 --set epoch_images=6400 --epochs 1"
         backbone = stage("pretrain, 100 steps", f"pretrain --dataset tiered {small}")

@@ -15,25 +15,28 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import fslcli
-from benchmarks import plain
-from benchmarks.fixtures import image_task, method_settings, random_encoder, random_images
 from fslcli.data.bank import ImageBank
-from fslcli.data.chance import Chance
 from fslcli.data.episodes import Sampler
-from fslcli.methods import METHODS, cosine, felmi, teacher
-from fslcli.methods.fine_tuning import FineTuner, weight_layers
+from fslcli.data.rng import EpisodeRng
+from fslcli.engine import teacher
+from fslcli.engine.fine_tuning import FineTuner, weight_layers
+from fslcli.engine.task import Base, Task
+from fslcli.methods import METHODS, cosine, felmi
 from fslcli.methods.labelhalluc import support_copies
-from fslcli.methods.task import Base, Task
 from fslcli.models import pretrained
 from fslcli.models.encoder import Encoder
+from fslcli.pipeline.inputs import DEFAULT_SUPPORT_BACKBONE
+from fslcli.pipeline.run import Run
 from fslcli.recipes.loop import Training
 from fslcli.runtime.device import Runtime
 from fslcli.settings.images import ARCHITECTURES, BackboneSpec
 from fslcli.settings.pretraining import resolve_pretraining
-from fslcli.stages.own_images import DEFAULT_BACKBONE
-from fslcli.stages.run import Run
-from fslcli.store import backbones
-from fslcli.store.hdf5 import Content, File
+from fslcli.store.file import File
+from fslcli.store.info import BackboneInfo
+from fslcli.store.kinds import BackboneFile
+from fslcli.store.writing import Content, in_group
+from tests import oracles
+from tests.synthetic import image_task, method_settings, random_encoder, random_images
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,10 @@ def probe(
 ) -> Sides:
     """Through `fslcli.adapt`, from a features file to a results file. The score is over the episodes that both run."""
     random, arrays = np.random.default_rng(0), {}
-    for split, classes, count in (("base", 64, 600), ("novel", max(20, way), 600 if way <= 20 else 50)):
+    for split, classes, count in (
+        ("base", 64, 600),
+        ("novel", max(20, way), 600 if way <= 20 else 50),
+    ):
         labels = np.arange(classes).repeat(count)
         features = np.abs(
             0.45 * random.standard_normal((classes, size), "f4")[labels]
@@ -84,44 +90,70 @@ def probe(
         )
         np.savez(bench.folder / f"{split}.npz", features=features, labels=labels)
         arrays[split] = features, labels
-    path = fslcli.import_file(base=bench.folder / "base.npz", novel=bench.folder / "novel.npz", **bench.options)
+    path = fslcli.import_file(
+        base=bench.folder / "base.npz", novel=bench.folder / "novel.npz", **bench.options
+    )
     settings, (features, labels) = method_settings(method, way, shot, **changes), arrays["novel"]
     sampler = Sampler(labels, list(map(str, range(labels.max() + 1))), settings.episode)
     classes, on_device = (
         torch.as_tensor(sampler.support_classes, device=bench.device),
         torch.as_tensor(features, device=bench.device),
     )
-    statistics = plain.base_statistics(*arrays["base"]) if method == "dc" else None
+    statistics = oracles.base_statistics(*arrays["base"]) if method == "dc" else None
     centre = torch.as_tensor(arrays["base"][0].mean(0), device=bench.device)
 
     def ours() -> Done:
         results = File(
-            fslcli.adapt(path, method=method, way=way, shot=shot, episodes=episodes, settings=changes, **bench.options)
+            fslcli.adapt(
+                path,
+                method=method,
+                way=way,
+                shot=shot,
+                episodes=episodes,
+                settings=changes,
+                **bench.options,
+            )
         )
         return Done(
             episodes,
-            100 * np.equal(*(results.read(name, slice(plain_episodes)) for name in ("predicted", "truth"))).mean(),
+            100
+            * np.equal(
+                *(results.read(name, slice(plain_episodes)) for name in ("predicted", "truth"))
+            ).mean(),
         )
 
     def classify(number: int, support: np.ndarray, query: np.ndarray) -> np.ndarray:
         if method == "logistic":
-            return plain.logistic(plain.unit(features[support]), sampler.support_classes).predict(
-                plain.unit(features[query])
-            )
+            return oracles.logistic(
+                oracles.l2_normalize(features[support]), sampler.support_classes
+            ).predict(oracles.l2_normalize(features[query]))
         if method == "dc":
-            return plain.distribution_calibration(
-                features[support], sampler.support_classes, features[query], statistics, settings.dc, random
+            return oracles.distribution_calibration(
+                features[support],
+                sampler.support_classes,
+                features[query],
+                statistics,
+                settings.dc,
+                random,
             )
         if method in ("ncm", "tim"):
             peer = _easyfsl(method, centre, settings)
             peer.process_support_set(on_device[support], classes)
             return peer(on_device[query]).argmax(1).cpu().numpy()
         # From our start and in our order, so that the two scores can be compared.
-        task = Task(on_device[support][None], sampler.support_classes, Chance(0, range(number, number + 1)))
-        head = plain.CosineHead(size, way, cosine.initial_probe(task, settings.lp).direction[0]).to(bench.device)
+        task = Task(
+            on_device[support][None],
+            sampler.support_classes,
+            EpisodeRng(0, range(number, number + 1)),
+        )
+        head = oracles.CosineHead(
+            size, way, cosine.initial_probe(task, settings.lp).direction[0]
+        ).to(bench.device)
         orders = cosine.epoch_orders(task, settings.lp)
         return (
-            plain.linear_probe(head, on_device[support], classes, orders, settings.lp)(on_device[query])
+            oracles.linear_probe(head, on_device[support], classes, orders, settings.lp)(
+                on_device[query]
+            )
             .argmax(1)
             .cpu()
             .numpy()
@@ -144,7 +176,12 @@ def _easyfsl(method: str, centre: torch.Tensor, settings: object) -> torch.nn.Mo
     if method == "ncm":
         return SimpleShot(feature_centering=centre, feature_normalization=2)
     weights = {"cross_entropy_weight": settings.support_weight, "temperature": settings.temperature}
-    peer = TIM(fine_tuning_steps=settings.steps, fine_tuning_lr=settings.lr, feature_normalization=2, **weights)
+    peer = TIM(
+        fine_tuning_steps=settings.steps,
+        fine_tuning_lr=settings.lr,
+        feature_normalization=2,
+        **weights,
+    )
     # EasyFSL scores by cosine. This gives it the paper's logits, which take it less work.
     peer.cosine_distance_to_prototypes = lambda samples: (
         samples @ peer.prototypes.T - peer.prototypes.square().sum(1) / 2
@@ -156,12 +193,14 @@ def forward_flops(spec: object) -> float:
     from torch.utils.flop_counter import FlopCounterMode
 
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        plain.network(spec)(torch.zeros(1, 3, spec.size, spec.size))
+        oracles.network(spec)(torch.zeros(1, 3, spec.size, spec.size))
     return counter.get_total_flops()
 
 
 def _normalised(images: torch.Tensor, spec: object, device: torch.device) -> torch.Tensor:
-    return torch.stack([plain.transform(spec)(Image.fromarray(image)) for image in images.cpu().numpy()]).to(device)
+    return torch.stack(
+        [oracles.transform(spec)(Image.fromarray(image)) for image in images.cpu().numpy()]
+    ).to(device)
 
 
 def _moved(tuned: torch.nn.Module, encoder: Encoder) -> float:
@@ -176,13 +215,22 @@ def lpftfb(name: str, size: int, epochs: int, bench: Bench) -> Sides:
     """A unit is an epoch of both stages. Both sides take our start and our order, so that the scores compare."""
     if name in ARCHITECTURES:
         encoder = random_encoder(bench.runtime, name=name, size=size)
-        network, flops = plain.network(encoder.spec, encoder.weights()), 15 * forward_flops(encoder.spec)
+        network, flops = (
+            oracles.network(encoder.spec, encoder.weights()),
+            15 * forward_flops(encoder.spec),
+        )
     else:
         encoder, flops = Encoder(BackboneSpec(name=name, size=size), bench.runtime), 0
         network = pretrained.create(encoder.spec, download=True).eval()
     settings = method_settings("lpftfb", 5, 1, size, lp={"epochs": epochs}, ft={"epochs": epochs})
-    task, tuner = image_task(encoder, 5, 1, 1), FineTuner(METHODS["lpftfb"].load(), encoder, 5, settings)
-    images, labels = _normalised(task.images, encoder.spec, bench.device), task.tensor(task.classes)
+    task, tuner = (
+        image_task(encoder, 5, 1, 1),
+        FineTuner(METHODS["lpftfb"].load(), encoder, 5, settings),
+    )
+    images, labels = (
+        _normalised(task.images[0], encoder.spec, bench.device),
+        task.tensor(task.classes),
+    )
     network.to(bench.device)
 
     def ours() -> Done:
@@ -191,10 +239,15 @@ def lpftfb(name: str, size: int, epochs: int, bench: Bench) -> Sides:
 
     def baseline() -> Done:
         start = cosine.initial_probe(task, settings.lp).direction[0]
-        head = plain.CosineHead(encoder.dimension, 5, start).to(bench.device)
-        plain.linear_probe(head, task.support[0], labels, cosine.epoch_orders(task, settings.lp), settings.lp)
-        orders = task.tensor(task.chance.generator("fine-tuning").random((epochs, 5)).argsort(1))
-        return Done(epochs, _moved(plain.fine_tune(network, head, images, labels, orders, settings.ft), encoder))
+        head = oracles.CosineHead(encoder.dimension, 5, start).to(bench.device)
+        oracles.linear_probe(
+            head, task.support[0], labels, cosine.epoch_orders(task, settings.lp), settings.lp
+        )
+        orders = task.tensor(task.rng.generator("fine-tuning").random((epochs, 5)).argsort(1))
+        return Done(
+            epochs,
+            _moved(oracles.fine_tune(network, head, images, labels, orders, settings.ft), encoder),
+        )
 
     return ours, baseline
 
@@ -202,9 +255,16 @@ def lpftfb(name: str, size: int, epochs: int, bench: Bench) -> Sides:
 def hallucination(method: str, size: int, steps: int, bench: Bench) -> Sides:
     """A unit is a step; the sides start alike, and draw their own batches and augmentation."""
     encoder = random_encoder(bench.runtime, name="resnet12", size=size)
-    settings, task = method_settings(method, 5, 5, size, student={"steps": steps}), image_task(encoder, 5, 5, 250)
-    tuner, spec, device = FineTuner(METHODS[method].load(), encoder, 5, settings), encoder.spec, bench.device
-    network = plain.network(spec, encoder.weights()).to(device)
+    settings, task = (
+        method_settings(method, 5, 5, size, student={"steps": steps}),
+        image_task(encoder, 5, 5, 250),
+    )
+    tuner, spec, device = (
+        FineTuner(METHODS[method].load(), encoder, 5, settings),
+        encoder.spec,
+        bench.device,
+    )
+    network = oracles.network(spec, encoder.weights()).to(device)
     flops = 3 * (270 if method == "felmi" else 250) * forward_flops(spec)
 
     def ours() -> Done:
@@ -212,9 +272,15 @@ def hallucination(method: str, size: int, steps: int, bench: Bench) -> Sides:
         return Done(steps, _moved(tuner.student.network, encoder), flops)
 
     def baseline() -> Done:
-        logits, copies = teacher.pseudolabel(task.teacher, task.base)[0].T, support_copies(task, settings)
-        pool, augment = task.base.images.images.cpu().numpy(), plain.transform(spec, settings.augment)
-        others, mixes = task.images.cpu().numpy()[copies], None
+        logits, copies = (
+            teacher.pseudolabel(task.teacher, task.base)[0].T,
+            support_copies(task, settings),
+        )
+        pool, augment = (
+            task.base.images.images.cpu().numpy(),
+            oracles.transform(spec, settings.augment),
+        )
+        others, mixes = task.images[0].cpu().numpy()[copies], None
         if method == "felmi":
             chosen = felmi.choose_mixes(task, copies, logits, settings.mixup)
             weights, pairs = chosen.shares.topk(2)
@@ -222,18 +288,29 @@ def hallucination(method: str, size: int, steps: int, bench: Bench) -> Sides:
                 np.concatenate([others, pool[chosen.anchors]]),
                 (pairs[:, 0], pairs[:, 1], weights[:, 1], chosen.labels),
             )
-        every_step = plain.Pictures(others, np.zeros(len(others)), augment, repeats=steps)
+        every_step = oracles.Pictures(others, np.zeros(len(others)), augment, repeats=steps)
         batches = (
-            (base, soft, rest[: len(copies)], task.tensor(task.classes[copies]), rest[len(copies) :])
+            (
+                base,
+                soft,
+                rest[: len(copies)],
+                task.tensor(task.classes[copies]),
+                rest[len(copies) :],
+            )
             for (base, soft), (rest, _) in zip(
-                plain.loader(plain.Pictures(pool, logits.cpu(), augment), 125, device, steps),
-                plain.loader(every_step, len(others), device),
+                oracles.loader(oracles.Pictures(pool, logits.cpu(), augment), 125, device, steps),
+                oracles.loader(every_step, len(others), device),
                 strict=True,
             )
         )
         head = torch.nn.Linear(640, 5).to(device)
-        head.weight.data, head.bias.data = task.initial_weights("weight", 5, 640)[0], task.initial_weights("bias", 5)[0]
-        return Done(steps, _moved(plain.hallucinate(network, head, batches, settings, mixes), encoder))
+        head.weight.data, head.bias.data = (
+            task.initial_weights("weight", 5, 640)[0],
+            task.initial_weights("bias", 5)[0],
+        )
+        return Done(
+            steps, _moved(oracles.hallucinate(network, head, batches, settings, mixes), encoder)
+        )
 
     return ours, baseline
 
@@ -245,25 +322,41 @@ def pretraining(size: int, steps: int, bench: Bench) -> Sides:
     with bench.runtime.seeded(0):
         training = Training(settings, ImageBank(images, bench.device), labels, bench.runtime)
     running, flops = training.run(lambda encoder: {}), 3 * forward_flops(settings.backbone)
-    network, head = plain.network(settings.backbone).to(bench.device), torch.nn.Linear(640, 64).to(bench.device)
-    pictures, losses = plain.Pictures(images, labels, plain.transform(settings.backbone, settings.augment)), []
+    network, head = (
+        oracles.network(settings.backbone).to(bench.device),
+        torch.nn.Linear(640, 64).to(bench.device),
+    )
+    pictures, losses = (
+        oracles.Pictures(images, labels, oracles.transform(settings.backbone, settings.augment)),
+        [],
+    )
 
     def ours() -> Done:
         return Done(sum(iter(running.__next__, 0)), training.curve[0]["loss"], flops)
 
     def baseline() -> Done:
-        losses.append(plain.pretrain(network, head, plain.loader(pictures, 64, bench.device, steps), settings))
+        losses.append(
+            oracles.pretrain(
+                network, head, oracles.loader(pictures, 64, bench.device, steps), settings
+            )
+        )
         return Done(64 * steps, losses[0])
 
     return ours, baseline
 
 
-def _backbone_file(encoder: object, bench: Bench, dataset: str = "") -> Path:
-    content = Content(backbones.weight_arrays(encoder), backbones.describe(encoder.spec, dataset, "random"))
-    return Run.of(**bench.options).produce("backbone", "random", lambda job: content, settings={}, inputs={}).path
+def _backbone_file(encoder: Encoder, bench: Bench) -> Path:
+    run, info = (
+        Run.of(**bench.options),
+        BackboneInfo(spec=encoder.spec, dataset="", recipe="random"),
+    )
+    content = Content(in_group("weights", encoder.weights()), info)
+    return run.get_or_make(run.entry(BackboneFile, "random", {}, {}), lambda scratch: content).path
 
 
-def _write_photos(root: Path, classes: int, count: int, shape: tuple[int, int], seed: int = 0) -> Path:
+def _write_photos(
+    root: Path, classes: int, count: int, shape: tuple[int, int], seed: int = 0
+) -> Path:
     grain = np.random.default_rng(seed).integers(0, 12, (*shape[::-1], 3), np.uint8)
     for index, small in enumerate(random_images(classes * count, 48, seed)):
         (folder := root / f"{seed}-{index % classes}").mkdir(parents=True, exist_ok=True)
@@ -279,15 +372,24 @@ def extraction(size: int, count: int, shape: tuple[int, int], bench: Bench) -> S
         random_encoder(bench.runtime, name="resnet12", size=size),
         _write_photos(bench.folder / "jpeg", 4, count // 4, shape),
     )
-    path, network = _backbone_file(encoder, bench), plain.network(encoder.spec, encoder.weights()).to(bench.device)
+    path, network = (
+        _backbone_file(encoder, bench),
+        oracles.network(encoder.spec, encoder.weights()).to(bench.device),
+    )
 
     def ours() -> Done:
         workspace = {"workspace": bench.folder / f"fresh-{time.monotonic_ns()}"}
-        features = File(fslcli.extract_features(path, dataset=root, **bench.options | workspace)).read("novel/features")
-        return Done(len(features), float(np.linalg.norm(features.mean(0))), forward_flops(encoder.spec))
+        features = File(
+            fslcli.extract_features(path, dataset=root, **bench.options | workspace)
+        ).read("novel/features")
+        return Done(
+            len(features), float(np.linalg.norm(features.mean(0))), forward_flops(encoder.spec)
+        )
 
     def baseline() -> Done:
-        features = plain.extract(network, ImageFolder(root, plain.transform(encoder.spec)), bench.device)
+        features = oracles.extract(
+            network, ImageFolder(root, oracles.transform(encoder.spec)), bench.device
+        )
         return Done(len(features), features.mean(0).norm().item())
 
     return ours, baseline
@@ -299,8 +401,12 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
     Ours is charged its share of the one extraction. The score is the mean feature's length.
     """
     encoder = random_encoder(bench.runtime, name="resnet12", size=32)
-    settings, task, pool = method_settings("felmi"), image_task(encoder, 5, 5, 1), random_images(sample, 32)
-    network, spec = plain.network(encoder.spec, encoder.weights()).to(bench.device), encoder.spec
+    settings, task, pool = (
+        method_settings("felmi"),
+        image_task(encoder, 5, 5, 1),
+        random_images(sample, 32),
+    )
+    network, spec = oracles.network(encoder.spec, encoder.weights()).to(bench.device), encoder.spec
     base = Base(torch.rand(38_400, 640, device=bench.device), None)
 
     def timed(work: Callable[[], object]) -> tuple[float, object]:
@@ -310,27 +416,38 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
 
     def ours() -> Done:
         def teach() -> object:
-            chance = replace(task.chance, episodes=range(episodes))
-            head = teacher.train(encoder, task.images.expand(episodes, -1, -1, -1, -1), task.classes, chance, settings)
-            return teacher.as_arrays(
-                head, teacher.kept(teacher.entropy(teacher.pseudolabel(head, base)), settings.filter)
+            rng, images = (
+                EpisodeRng(0, range(episodes)),
+                task.images.expand(episodes, -1, -1, -1, -1),
             )
+            head = teacher.train(encoder, replace(task, rng=rng, images=images), settings)
+            return teacher.to_arrays(head, base, settings.filter)
 
-        extracting, length = timed(lambda: encoder.embed(torch.from_numpy(pool)).mean(0).norm().item())
-        return Done(1, length, seconds=timed(teach)[0] / episodes + extracting * 38_400 / sample / 600)
+        extracting, length = timed(
+            lambda: encoder.embed(torch.from_numpy(pool)).mean(0).norm().item()
+        )
+        return Done(
+            1, length, seconds=timed(teach)[0] / episodes + extracting * 38_400 / sample / 600
+        )
 
     def baseline() -> Done:
         def teach() -> object:
-            copies = plain.Pictures(
-                task.images.cpu().numpy(), task.classes, plain.transform(spec, settings.augment), repeats=5
+            copies = oracles.Pictures(
+                task.images[0].cpu().numpy(),
+                task.classes,
+                oracles.transform(spec, settings.augment),
+                repeats=5,
             )
-            model = plain.logistic(
-                plain.unit(plain.extract(network, copies, bench.device).cpu().numpy()), np.tile(task.classes, 5)
+            model = oracles.logistic(
+                oracles.l2_normalize(oracles.extract(network, copies, bench.device).cpu().numpy()),
+                np.tile(task.classes, 5),
             )
-            return model.decision_function(plain.unit(base.features.cpu().numpy()))
+            return model.decision_function(oracles.l2_normalize(base.features.cpu().numpy()))
 
-        pictures = plain.Pictures(pool, np.zeros(sample), plain.transform(spec))
-        extracting, length = timed(lambda: plain.extract(network, pictures, bench.device).mean(0).norm().item())
+        pictures = oracles.Pictures(pool, np.zeros(sample), oracles.transform(spec))
+        extracting, length = timed(
+            lambda: oracles.extract(network, pictures, bench.device).mean(0).norm().item()
+        )
         return Done(1, length, seconds=timed(teach)[0] + extracting * 38_400 / sample)
 
     return ours, baseline
@@ -342,11 +459,20 @@ def prediction(count: int, shape: tuple[int, int], bench: Bench) -> Sides:
 
     root = _write_photos(bench.folder / "photos", 4, count // 4, shape)
     classifier = fslcli.adapt(support=root, **bench.options | {"force": False})
-    model = timm.create_model(DEFAULT_BACKBONE, pretrained=True, img_size=224, num_classes=0).to(bench.device).eval()
-    photos = ImageFolder(
-        root, timm.data.create_transform(**timm.data.resolve_model_data_config(model) | {"input_size": 224})
+    model = (
+        timm.create_model(DEFAULT_SUPPORT_BACKBONE, pretrained=True, img_size=224, num_classes=0)
+        .to(bench.device)
+        .eval()
     )
-    regression = plain.logistic(plain.extract(model, photos, bench.device, 16).cpu().numpy(), photos.targets)
+    photos = ImageFolder(
+        root,
+        timm.data.create_transform(
+            **timm.data.resolve_model_data_config(model) | {"input_size": 224}
+        ),
+    )
+    regression = oracles.logistic(
+        oracles.extract(model, photos, bench.device, 16).cpu().numpy(), photos.targets
+    )
 
     def ours() -> Done:
         predictions = fslcli.predict(classifier, root, device=str(bench.device))
@@ -357,7 +483,10 @@ def prediction(count: int, shape: tuple[int, int], bench: Bench) -> Sides:
     def baseline() -> Done:
         return Done(
             len(photos),
-            100 * regression.score(plain.extract(model, photos, bench.device, 16).cpu().numpy(), photos.targets),
+            100
+            * regression.score(
+                oracles.extract(model, photos, bench.device, 16).cpu().numpy(), photos.targets
+            ),
         )
 
     return ours, baseline

@@ -49,7 +49,10 @@ def convolution_ceiling(runtime: Runtime) -> float:
     """FLOP/s of the library's forward convolution, at a shape that suits it."""
     batch = 1024 if runtime.cuda else 64
     tensors = torch.randn(batch, 320, 8, 8), torch.randn(320, 320, 3, 3)
-    inputs, weight = (each.to(runtime.device, runtime.dtype, memory_format=torch.channels_last) for each in tensors)
+    inputs, weight = (
+        each.to(runtime.device, runtime.dtype, memory_format=torch.channels_last)
+        for each in tensors
+    )
     best = float("inf")
     for _ in range(8):
         start = time.perf_counter()
@@ -67,11 +70,14 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> None:
     runtime = choose_runtime()
     ceiling = convolution_ceiling(runtime)
     hardware = f"{platform.machine()}, {CORES} cores, {torch.backends.cpu.get_cpu_capability()}"
-    print(f"{hardware}; {runtime.describe()}; median of {rounds}\n")
+    print(f"{hardware}; {runtime.provenance()}; median of {rounds}\n")
     print("| Work | Baseline | Per | fsl | Baseline | Ratio | Scores | Of ceiling (GFLOP/s) |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, keep_freed_memory) as ours, ProcessPoolExecutor(1, spawn) as theirs:
+    with (
+        ProcessPoolExecutor(1, spawn, keep_freed_memory) as ours,
+        ProcessPoolExecutor(1, spawn) as theirs,
+    ):
         for case in chosen:
             with tempfile.TemporaryDirectory() as folder:
                 _warm_up, *turns = (
@@ -85,11 +91,29 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> None:
             (_, mine), (_, other) = turns[-1]
             # On a shared machine the ceiling drifts, so the best one seen counts.
             ceiling = max(ceiling, convolution_ceiling(runtime)) if mine.flops else ceiling
-            share = f"{mine.flops / fast / ceiling:.0%} of {ceiling / 1e9:,.0f}" if mine.flops else ""
-            cells = case.name, case.baseline, case.unit, _duration(fast), _duration(slow), f"{slow / fast:,.1f}x"
-            print(f"| {' | '.join(cells)} | {mine.score:.1f} / {other.score:.1f} | {share} |", flush=True)
+            share = (
+                f"{mine.flops / fast / ceiling:.0%} of {ceiling / 1e9:,.0f}" if mine.flops else ""
+            )
+            cells = (
+                case.name,
+                case.baseline,
+                case.unit,
+                _duration(fast),
+                _duration(slow),
+                f"{slow / fast:,.1f}x",
+            )
+            print(
+                f"| {' | '.join(cells)} | {mine.score:.1f} / {other.score:.1f} | {share} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
     every = cases(torch.cuda.is_available()) + wide_cases()
-    report([case for case in every if not sys.argv[1:] or any(word in case.name for word in sys.argv[1:])])
+    report(
+        [
+            case
+            for case in every
+            if not sys.argv[1:] or any(word in case.name for word in sys.argv[1:])
+        ]
+    )

@@ -8,7 +8,7 @@ class UserError(Exception):
     """A mistake that the user can mend. The message gives the cause and the remedy."""
 
 
-def some(items: Iterable[object], most: int = 5) -> str:
+def short_list(items: Iterable[object], most: int = 5) -> str:
     """List the first few items and count the rest."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
@@ -16,6 +16,10 @@ def some(items: Iterable[object], most: int = 5) -> str:
 
 
 def unknown(what: str, name: str, known: Collection[str]) -> UserError:
-    close = [each for each in known if each.endswith(f".{name}")] or get_close_matches(name, known, n=1)
-    hint = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {some(known, 60)}."
+    close = [each for each in known if each.endswith(f".{name}")] or get_close_matches(
+        name, known, n=1
+    )
+    hint = (
+        f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {short_list(known, 60)}."
+    )
     return UserError(f"Unknown {what} '{name}'. {hint}")

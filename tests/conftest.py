@@ -21,7 +21,12 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
-TINY = {"backbone": {"name": "conv4", "width": 0.25, "size": 16}, "batch": 16, "val_episodes": 10, "augment.pad": 1}
+TINY = {
+    "backbone": {"name": "conv4", "width": 0.25, "size": 16},
+    "batch": 16,
+    "val_episodes": 10,
+    "augment.pad": 1,
+}
 QUICK = {
     "lp.epochs": 5,
     "ft.epochs": 2,
@@ -38,7 +43,7 @@ def quick(method):
     from fslcli.methods import METHODS
     from fslcli.settings.base import flatten, values_of
 
-    own = values_of(METHODS[method].settings())
+    own = values_of(METHODS[method].settings_class()())
     return {key: value for key, value in flatten(QUICK).items() if key in own}
 
 
@@ -117,7 +122,11 @@ def fsl(monkeypatch, tmp_path):
         if stdin is not None:
             source.write_text(stdin)
         out, err = io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
-        with source.open() as file, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        with (
+            source.open() as file,
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
             monkeypatch.setattr(sys, "argv", ["fsl", *map(str, arguments)])
             monkeypatch.setattr(sys, "stdin", file)
             with pytest.raises(SystemExit) as exit:
@@ -129,6 +138,40 @@ def fsl(monkeypatch, tmp_path):
 
 def shell(command, **options):
     done = subprocess.run(
-        ["bash", "-o", "pipefail", "-c", command], stdin=subprocess.DEVNULL, capture_output=True, text=True, **options
+        ["bash", "-o", "pipefail", "-c", command],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        **options,
     )
     return Ran(done.returncode, done.stdout, done.stderr)
+
+
+AWKWARD = [
+    "=SUM(A1)",
+    "<script>alert(1)<",
+    "a_b 5% $x^$",
+    '[red]"q", \\',
+    "line\nbreak|\u65e5\u672c",
+]
+
+
+NAMES = ["=owl", "tit, blue", "wr\u00e9n"]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Unequal classes to learn from, and other images of them."""
+    write_classes(tmp_path / "new", NAMES, 12, first_label=70, noise=25)
+    for name, count in zip(NAMES, (6, 4, 1), strict=True):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for index in range(count):
+            (tmp_path / "new" / name / f"{index:03}.png").rename(
+                tmp_path / "photos" / name / f"{index:03}.png"
+            )
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def classifier(lab, photos):
+    return fslcli.adapt(support=photos, backbone=str(lab.backbone), output="birds.h5")

@@ -24,7 +24,9 @@ from fslcli.cli import (
 from fslcli.errors import UserError
 
 app = typer.Typer(
-    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for name, module in {
     "pretrain": pretrain,
@@ -49,7 +51,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Fast few-shot image classification. A stage prints the path of its file, so stages chain in pipes.
 
@@ -82,7 +86,9 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
-        app(prog_name="fsl")  # typer ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1.
+        app(
+            prog_name="fsl"
+        )  # typer ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1.
     except Exception as error:
         if (message := _explain(error)) is None:
             raise

@@ -6,17 +6,20 @@ from typer import Argument, Option
 import fslcli
 from fslcli.cli import options as o
 
-METHODS = (
-    "auto, ncm, logistic, cosine, firth, dc, tim (transductive), finetune, lpft, lpftfb, teacher, labelhalluc or felmi."
-)
-
 
 def command(
     sources: Annotated[
-        list[Path] | None, Argument(help="A backbone, features or labels; else the file piped in, or the workspace's.")
+        list[Path] | None,
+        Argument(
+            help="A backbone, features or labels; else the file piped in, or the workspace's."
+        ),
     ] = None,
     method: Annotated[
-        str | None, Option(help=METHODS, show_default="logistic; auto with --support; felmi for labels")
+        str | None,
+        Option(
+            help=f"One of {o.METHOD_NAMES}.",
+            show_default="logistic; auto with --support; felmi for labels",
+        ),
     ] = None,
     support: o.Support = None,
     unlabeled: o.Unlabeled = None,
@@ -46,18 +49,20 @@ def command(
 
     Example: fsl adapt --method lpftfb --way 5 --shot 1 --episodes 20 | fsl benchmark
     """
+    from fslcli.pipeline.inputs import InputFlags
+    from fslcli.pipeline.run import Run
     from fslcli.settings.episodes import episode_flags
-    from fslcli.stages.adapt import default_method
-    from fslcli.stages.configuration import method_settings, support_settings
+    from fslcli.stages import adapt as stage  # This loads while the stage before is still at work.
 
-    given = o.overrides(assignments, config) | episode_flags(way, shot, queries, episodes, split, seed)
+    given = o.overrides(assignments, config) | episode_flags(
+        way, shot, queries, episodes, split, seed
+    )
+    paths = o.inputs(sources, unless=o.stands_alone(backbone) or support or show_config)
     if show_config:
-        name, source = method or default_method(bool(unlabeled), bool(support)), sources[-1] if sources else None
-        if support:
-            return o.emit(support_settings(name, support, source, backbone, preset, given))
-        return o.emit_settings(method_settings(name, source, dataset, backbone, preset or "paper", given, workspace))
+        flags = InputFlags(paths, backbone, dataset, data, download, support, unlabeled)
+        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, method, preset, given))
     path = fslcli.adapt(
-        o.inputs(sources, unless=o.stands_alone(backbone) or support),
+        paths,
         support=support,
         unlabeled=unlabeled,
         method=method,

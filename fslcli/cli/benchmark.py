@@ -13,34 +13,52 @@ CHOICES = "KEY=A,B,C"
 
 def _choices(assignments: list[str] | None) -> dict[str, list[str]]:
     parts = (assignment.partition("=") for assignment in assignments or ())
-    return {key.strip(): [value.strip() for value in values.split(",") if value.strip()] for key, _, values in parts}
+    return {
+        key.strip(): [value.strip() for value in values.split(",") if value.strip()]
+        for key, _, values in parts
+    }
 
 
 def command(
     sources: Annotated[
         list[Path] | None,
-        Argument(help="Results; or backbones, features or labels to run on. Else those piped in, or the workspace's."),
+        Argument(
+            help="Results; or backbones, features or labels to run on. Else those piped in, or the workspace's."
+        ),
     ] = None,
-    method: Annotated[list[str] | None, Option(help="A method to run; repeatable.")] = None,
+    method: Annotated[
+        list[str] | None, Option(help=f"A method to run; repeatable. One of {o.METHOD_NAMES}.")
+    ] = None,
     suite: Annotated[
         str | None, Option(help="A published table or figure, or a suite file; 'list' names them.")
     ] = None,
-    grid: Annotated[list[str] | None, Option(metavar=CHOICES, help="A row for each value; repeatable.")] = None,
+    grid: Annotated[
+        list[str] | None, Option(metavar=CHOICES, help="A row for each value; repeatable.")
+    ] = None,
     tune: Annotated[
         list[str] | None,
-        Option(metavar=CHOICES, help="Choose a value on the validation classes; 'firth' alone tries FBR's lambdas."),
+        Option(
+            metavar=CHOICES,
+            help="Choose a value on the validation classes; 'firth' alone tries FBR's lambdas.",
+        ),
     ] = None,
-    against: Annotated[str | None, Option(help="Pair each row with the first, the previous or all others.")] = None,
-    format: Annotated[str | None, Option(help="table, json, csv, markdown, latex, html or paths.")] = None,
+    against: Annotated[
+        str | None, Option(help="Pair each row with the first, the previous or all others.")
+    ] = None,
+    format: Annotated[
+        str | None, Option(help="table, json, csv, markdown, latex, html or paths.")
+    ] = None,
     backbone: o.Backbone = None,
     dataset: o.Dataset = None,
     data: o.Data = None,
     download: o.Download = False,
     way: Annotated[
-        list[int] | None, Option(help="Classes in an episode; repeatable.", rich_help_panel=o.EPISODES)
+        list[int] | None,
+        Option(help="Classes in an episode; repeatable.", rich_help_panel=o.EPISODES),
     ] = None,
     shot: Annotated[
-        list[int] | None, Option(help="Support images a class; repeatable.", rich_help_panel=o.EPISODES)
+        list[int] | None,
+        Option(help="Support images a class; repeatable.", rich_help_panel=o.EPISODES),
     ] = None,
     queries: o.Queries = None,
     episodes: o.Episodes = None,
@@ -60,27 +78,39 @@ def command(
 
     Example: fsl benchmark --method logistic --method firth --shot 1 --shot 5 --format latex
     """
+    from fslcli.pipeline.inputs import InputFlags
+    from fslcli.pipeline.run import Run
     from fslcli.report.formats import for_terminal
-    from fslcli.settings.base import as_toml
     from fslcli.settings.episodes import episode_flags
     from fslcli.settings.suites import builtin_suites, load_suite
-    from fslcli.stages.cells import cells_of, plan_of
-    from fslcli.stages.configuration import method_settings
+    from fslcli.stages import benchmark as stage
 
     if suite == "list":
         return o.emit(
-            "".join(f"{name}: {load_suite(name).title}\n  {path}\n" for name, path in builtin_suites().items())
-        )
-    given = o.overrides(assignments, config) | episode_flags(None, None, queries, episodes, split, seed)
-    if show_config:
-        for cell in cells_of(plan_of(suite, method or []), way or [], shot or [], given, _choices(grid), {}):
-            chosen = method_settings(
-                cell.method, sources[0] if sources else None, dataset, backbone, preset, cell.given, workspace
+            "".join(
+                f"{name}: {load_suite(name).title}\n  {path}\n"
+                for name, path in builtin_suites().items()
             )
-            o.emit(f"## {cell.entry.label or cell.method}\n{as_toml(chosen)}\n")
-        return None
+        )
+    given = o.overrides(assignments, config) | episode_flags(
+        None, None, queries, episodes, split, seed
+    )
+    paths = o.inputs(sources, unless=o.stands_alone(backbone) or show_config)
+    if show_config:
+        flags = InputFlags(paths, backbone, dataset, data, download)
+        rows = stage.RowFlags(
+            method or [],
+            suite,
+            way or [],
+            shot or [],
+            _choices(grid),
+            _choices(tune),
+            preset,
+            given,
+        )
+        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, rows))
     table = fslcli.benchmark(
-        o.inputs(sources, unless=o.stands_alone(backbone)),
+        paths,
         method=method,
         way=way,
         shot=shot,

@@ -9,9 +9,12 @@ from fslcli.errors import UserError
 
 
 def command(
-    file: Annotated[Path | None, Argument(help="A classifier or backbone file; else the one piped in.")] = None,
+    file: Annotated[
+        Path | None, Argument(help="A classifier or backbone file; else the one piped in.")
+    ] = None,
     format: Annotated[
-        str | None, Option(help="onnx or safetensors.", show_default="by the suffix of -o, else onnx")
+        str | None,
+        Option(help="onnx or safetensors.", show_default="by the suffix of -o, else onnx"),
     ] = None,
     output: o.Output = None,
     workspace: o.Workspace = None,

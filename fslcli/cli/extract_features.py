@@ -7,7 +7,9 @@ from fslcli.cli import options as o
 
 
 def command(
-    source: Annotated[Path | None, Argument(help="A backbone file; else the one piped in, or the workspace's.")] = None,
+    source: Annotated[
+        Path | None, Argument(help="A backbone file; else the one piped in, or the workspace's.")
+    ] = None,
     backbone: o.Backbone = None,
     dataset: o.Dataset = None,
     data: o.Data = None,
@@ -25,17 +27,21 @@ def command(
 
     Example: fsl pretrain | fsl extract-features --dataset digits
     """
-    from fslcli.settings.base import build
-    from fslcli.settings.images import ExtractSettings
-    from fslcli.stages.extract_features import extract_features  # While the stage before is still at work.
+    from fslcli.stages.extract_features import extract_features, extraction_settings
 
     given = o.overrides(assignments, config)
     if show_config:
-        return o.emit_settings(build(ExtractSettings, given))
+        return o.emit_settings(extraction_settings(given))
     run = o.running(workspace, output, force, device, precision)
     source = source if o.stands_alone(backbone) else o.one_input(source)
     return o.emit_path(
         extract_features(
-            source, backbone=backbone, dataset=dataset, data=data, download=download, settings=given, **run
+            source,
+            backbone=backbone,
+            dataset=dataset,
+            data=data,
+            download=download,
+            settings=given,
+            **run,
         )
     )

@@ -8,12 +8,17 @@ from fslcli.cli import options as o
 
 
 def command(
-    file: Annotated[Path | None, Argument(help="A checkpoint, or features of the novel split.")] = None,
+    file: Annotated[
+        Path | None, Argument(help="A checkpoint, or features of the novel split.")
+    ] = None,
     base: Annotated[Path | None, Option(help="Features of the base split.")] = None,
     val: Annotated[Path | None, Option(help="Features of the validation split.")] = None,
     novel: Annotated[Path | None, Option(help="Features of the novel split.")] = None,
     dataset: Annotated[
-        str | None, Option(help="The features' data set, or the checkpoint's, which decides its preprocessing.")
+        str | None,
+        Option(
+            help="The features' data set, or the checkpoint's, which decides its preprocessing."
+        ),
     ] = None,
     assignments: o.Set = None,
     config: o.Config = None,
@@ -26,12 +31,14 @@ def command(
 
     Example: fsl import --base base_features.plk --novel novel_features.plk | fsl benchmark --method dc
     """
-    from fslcli.stages.import_file import checkpoint_spec
+    from fslcli.stages import import_file as stage
 
     given = o.overrides(assignments, config)
     if show_config:
-        return o.emit_settings(checkpoint_spec(file, dataset, given))
+        return o.emit(stage.show_config(file, dataset, given))
     run = o.running(workspace, output, force, "auto", "auto")
     return o.emit_path(
-        fslcli.import_file(file, base=base, val=val, novel=novel, dataset=dataset, settings=given, **run)
+        fslcli.import_file(
+            file, base=base, val=val, novel=novel, dataset=dataset, settings=given, **run
+        )
     )

@@ -9,10 +9,15 @@ from fslcli.cli import options as o
 
 def command(
     files: Annotated[
-        list[Path] | None, Argument(help="Files of fsl's; else those piped in, or the whole workspace.")
+        list[Path] | None,
+        Argument(help="Files of fsl's; else those piped in, or the whole workspace."),
     ] = None,
     clean: Annotated[
-        bool, Option("--clean", help="Remove unfinished work, and results and labels that a longer file holds.")
+        bool,
+        Option(
+            "--clean",
+            help="Remove unfinished work, and results and labels that a longer file holds.",
+        ),
     ] = False,
     workspace: o.Workspace = None,
 ) -> None:

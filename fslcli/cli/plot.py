@@ -17,7 +17,9 @@ def command(
         list[Path] | None, Argument(help="Files of fsl's; else those piped in, or the workspace's.")
     ] = None,
     kind: Annotated[str | None, Option(help=KINDS, show_default="by the files")] = None,
-    episode: Annotated[int, Option(help="The episode that tsne, entropy and neighbours show, from 0.")] = 0,
+    episode: Annotated[
+        int, Option(help="The episode that tsne, entropy and neighbours show, from 0.")
+    ] = 0,
     output: o.Output = None,
     workspace: o.Workspace = None,
     device: o.Device = "auto",

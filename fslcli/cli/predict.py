@@ -15,13 +15,22 @@ def command(
         list[Path] | None, Argument(help="Files and folders; else the paths piped in, one a line.")
     ] = None,
     format: Annotated[
-        str | None, Option(help="table, csv or jsonl.", show_default="by the suffix of -o, else table")
+        str | None,
+        Option(help="table, csv or jsonl.", show_default="by the suffix of -o, else table"),
     ] = None,
     top_k: Annotated[int, Option(help="Classes to give for each image.")] = 1,
-    reject: Annotated[bool, Option("--reject", help='Answer "none of these" for an unfamiliar image.')] = False,
-    threshold: Annotated[float | None, Option(help="Reject below this familiarity, not the classifier's own.")] = None,
+    reject: Annotated[
+        bool, Option("--reject", help='Answer "none of these" for an unfamiliar image.')
+    ] = False,
+    threshold: Annotated[
+        float | None, Option(help="Reject below this familiarity, not the classifier's own.")
+    ] = None,
     evaluate: Annotated[
-        bool, Option("--evaluate", help="The images are class folders or a CSV: report accuracy and confusion.")
+        bool,
+        Option(
+            "--evaluate",
+            help="The images are class folders or a CSV: report accuracy and confusion.",
+        ),
     ] = False,
     output: o.Output = None,
     workspace: o.Workspace = None,
@@ -36,12 +45,24 @@ def command(
     from fslcli.stages.predict import write_predictions
 
     if not images and (evaluate or not o.is_piped()):
-        raise UserError("Name the images: files or folders after the classifier, or paths piped in.")
+        raise UserError(
+            "Name the images: files or folders after the classifier, or paths piped in."
+        )
     keep_freed_memory()
-    paths = images or (os.fsdecode(line.rstrip(b"\r\n")) for line in sys.stdin.buffer if line.strip())
-    options = {"reject": reject, "threshold": threshold, "evaluate": evaluate, "device": device, "precision": precision}
+    paths = images or (
+        os.fsdecode(line.rstrip(b"\r\n")) for line in sys.stdin.buffer if line.strip()
+    )
+    options = {
+        "reject": reject,
+        "threshold": threshold,
+        "evaluate": evaluate,
+        "device": device,
+        "precision": precision,
+    }
     seen, failed = write_predictions(classifier, paths, output, workspace, format, top_k, **options)
     if output:
         o.emit_path(output.absolute())
     if failed:
-        raise UserError(f"{failed:,} of {seen:,} inputs could not be read. The others were classified.")
+        raise UserError(
+            f"{failed:,} of {seen:,} inputs could not be read. The others were classified."
+        )

@@ -10,9 +10,13 @@ def command(
     dataset: o.Dataset = "glyphs",
     data: o.Data = None,
     download: o.Download = False,
-    backbone: Annotated[str | None, Option(help="resnet12, wrn28 or conv4.", show_default="the recipe's")] = None,
+    backbone: Annotated[
+        str | None, Option(help="resnet12, wrn28 or conv4.", show_default="the recipe's")
+    ] = None,
     recipe: Annotated[str | None, Option(help="ce, skd, ier or s2m2.", show_default="ce")] = None,
-    epochs: Annotated[int | None, Option(help="Passes over the base split.", show_default="the recipe's")] = None,
+    epochs: Annotated[
+        int | None, Option(help="Passes over the base split.", show_default="the recipe's")
+    ] = None,
     preset: o.Preset = "paper",
     seed: o.Seed = None,
     assignments: o.Set = None,
@@ -31,8 +35,16 @@ def command(
     from fslcli.stages.pretrain import pretrain_settings
 
     name, given = dataset or "glyphs", o.overrides(assignments, config)
-    flags: dict[str, Any] = {"backbone": backbone, "recipe": recipe, "preset": preset, "epochs": epochs, "seed": seed}
+    flags: dict[str, Any] = {
+        "backbone": backbone,
+        "recipe": recipe,
+        "preset": preset,
+        "epochs": epochs,
+        "seed": seed,
+    }
     if show_config:
-        return o.emit_settings(pretrain_settings(name, settings=given, **flags))
+        return o.emit_settings(pretrain_settings(name, overrides=given, **flags))
     run = o.running(workspace, output, force, device, precision)
-    return o.emit_path(fslcli.pretrain(name, data=data, download=download, settings=given, **flags, **run))
+    return o.emit_path(
+        fslcli.pretrain(name, data=data, download=download, settings=given, **flags, **run)
+    )

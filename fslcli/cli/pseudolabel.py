@@ -9,9 +9,12 @@ from fslcli.cli import options as o
 
 def command(
     source: Annotated[
-        Path | None, Argument(help="Features or a backbone; else the file piped in, or the workspace's.")
+        Path | None,
+        Argument(help="Features or a backbone; else the file piped in, or the workspace's."),
     ] = None,
-    csv: Annotated[Path | None, Option(help="Also write an episode's soft labels and entropies here.")] = None,
+    csv: Annotated[
+        Path | None, Option(help="Also write an episode's soft labels and entropies here.")
+    ] = None,
     csv_episode: Annotated[int, Option(help="Which episode, from 0.")] = 0,
     support: o.Support = None,
     unlabeled: o.Unlabeled = None,
@@ -39,14 +42,20 @@ def command(
 
     Example: fsl pseudolabel --way 5 --shot 5 --episodes 20 | fsl adapt --method felmi
     """
+    from fslcli.pipeline.inputs import InputFlags
+    from fslcli.pipeline.run import Run, as_list
     from fslcli.settings.episodes import episode_flags
-    from fslcli.stages.configuration import method_settings
+    from fslcli.stages import pseudolabel as stage
 
-    given = o.overrides(assignments, config) | episode_flags(way, shot, queries, episodes, split, seed)
+    given = o.overrides(assignments, config) | episode_flags(
+        way, shot, queries, episodes, split, seed
+    )
+    source = o.one_input(source, unless=o.stands_alone(backbone) or support or show_config)
     if show_config:
-        return o.emit_settings(method_settings(None, source, dataset, backbone, preset or "paper", given, workspace))
+        flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
+        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, preset, given))
     path = fslcli.pseudolabel(
-        o.one_input(source, unless=o.stands_alone(backbone) or support),
+        source,
         support=support,
         unlabeled=unlabeled,
         backbone=backbone,

@@ -12,7 +12,9 @@ DRAWS = 8
 """Uniform numbers that one image's augmentation takes."""
 
 
-def resample(pixels: Tensor, centres: Tensor, extents: Tensor, size: int, fill: str = "zeros") -> Tensor:
+def resample(
+    pixels: Tensor, centres: Tensor, extents: Tensor, size: int, fill: str = "zeros"
+) -> Tensor:
     """A box of each image at `size`. Centres and half-extents are [image, (x, y)], with the image from -1 to 1."""
     steps = (torch.arange(size, device=pixels.device) * 2 + 1) / size - 1
     x, y = (centres[..., None] + extents[..., None] * steps).unbind(1)
@@ -20,7 +22,9 @@ def resample(pixels: Tensor, centres: Tensor, extents: Tensor, size: int, fill: 
     return F.grid_sample(pixels, grid, padding_mode=fill, align_corners=False)
 
 
-def augment(pixels: Tensor, draws: Tensor, settings: Augmentation, size: int, output: int | None = None) -> Tensor:
+def augment(
+    pixels: Tensor, draws: Tensor, settings: Augmentation, size: int, output: int | None = None
+) -> Tensor:
     """Crop to `size`, flip and jitter, as `draws` [image, DRAWS] decide. `output` resizes the crop."""
     side = pixels.shape[-1]
     if settings.crop == "shift":

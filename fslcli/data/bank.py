@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fslcli.runtime.threads import in_threads
+from fslcli.runtime.threads import thread_map
 
 DEVICE_SHARE = 0.4
 """The most of a GPU's free memory that one bank may take."""
@@ -17,9 +17,14 @@ BATCHES_AHEAD = 3
 class ImageBank:
     """[image, side, side, 3]. Images that do not fit the GPU stay on the host, where they may be a memory map."""
 
-    def __init__(self, images: np.ndarray, device: torch.device, resident: bool | None = None) -> None:
+    def __init__(
+        self, images: np.ndarray, device: torch.device, resident: bool | None = None
+    ) -> None:
         if resident is None:
-            resident = device.type != "cuda" or images.nbytes < DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+            resident = (
+                device.type != "cuda"
+                or images.nbytes < DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
+            )
         self.device, self.resident = device, resident
         self.images = torch.from_numpy(images).to(device if resident else "cpu")
 
@@ -27,20 +32,27 @@ class ImageBank:
         return len(self.images)
 
     def take(self, rows: np.ndarray) -> Tensor:
-        return self.images.index_select(0, torch.as_tensor(rows, device=self.images.device)).to(self.device)
+        return self.images.index_select(0, torch.as_tensor(rows, device=self.images.device)).to(
+            self.device
+        )
 
     def batches(self, rows: np.ndarray | list[np.ndarray]) -> Iterable[Tensor]:
         """The images of each line of `rows` [batch, image], on the device. On the host, lines may be unequal."""
         if self.resident:
-            return (self.images.index_select(0, line) for line in torch.as_tensor(rows, device=self.device))
+            return (
+                self.images.index_select(0, line)
+                for line in torch.as_tensor(rows, device=self.device)
+            )
         # Gathering may mean waiting for the disk, so other threads do it ahead of need.
-        return self._to_device(in_threads(self._gather, rows, BATCHES_AHEAD))
+        return self._to_device(thread_map(self._gather, rows, BATCHES_AHEAD))
 
     def _gather(self, rows: np.ndarray) -> Tensor:
         pinned = self.device.type == "cuda"
         if pinned:
             torch.cuda.set_device(self.device)  # A new thread would otherwise open GPU 0.
-        batch = torch.empty((len(rows), *self.images.shape[1:]), dtype=torch.uint8, pin_memory=pinned)
+        batch = torch.empty(
+            (len(rows), *self.images.shape[1:]), dtype=torch.uint8, pin_memory=pinned
+        )
         np.take(self.images.numpy(), rows, axis=0, out=batch.numpy(), mode="clip")
         return batch
 
@@ -51,7 +63,9 @@ class ImageBank:
         copying, computing = torch.cuda.Stream(), torch.cuda.current_stream()
         consumed: deque[torch.cuda.Event] = deque()
         for batch in batches:
-            with torch.cuda.stream(copying):  # Overlaps the step before, which the GPU is still running.
+            with torch.cuda.stream(
+                copying
+            ):  # Overlaps the step before, which the GPU is still running.
                 images = batch.to(self.device, non_blocking=True)
             computing.wait_stream(copying)
             images.record_stream(computing)

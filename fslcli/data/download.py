@@ -32,7 +32,10 @@ DOWNLOADS = {
     "cifar-fs": _CIFAR,
     "fc100": _CIFAR,
     "mini": Download(
-        tuple(f"{_ZENODO}/mini-imagenet-cache-{split}.pkl" for split in ("train", "validation", "test")),
+        tuple(
+            f"{_ZENODO}/mini-imagenet-cache-{split}.pkl"
+            for split in ("train", "validation", "test")
+        ),
         "about 2 GB",
         _IMAGENET_TERMS,
     ),
@@ -46,7 +49,9 @@ DOWNLOADS = {
         _IMAGENET_TERMS,
     ),
     "cub": Download(
-        ("https://zenodo.org/record/8000562/files/CUB_200_2011.tgz",), "about 1.2 GB", "non-commercial research only"
+        ("https://zenodo.org/record/8000562/files/CUB_200_2011.tgz",),
+        "about 1.2 GB",
+        "non-commercial research only",
     ),
     "omniglot": Download(
         tuple(
@@ -68,7 +73,11 @@ def fetch(download: Download, folder: Path) -> None:
         name = url.rpartition("/")[2]
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                path = Path(pooch.retrieve(url, download.checksum, name, folder, downloader=_download_with_progress))
+                path = Path(
+                    pooch.retrieve(
+                        url, download.checksum, name, folder, downloader=_download_with_progress
+                    )
+                )
                 break
             except (OSError, ValueError) as error:
                 if attempt == ATTEMPTS:
@@ -98,7 +107,9 @@ def _download_with_progress(url: str, target: str, pooch_instance: object) -> No
             def close(self) -> None:
                 pass
 
-        pooch.HTTPDownloader(progressbar=Bar(), chunk_size=2**18, timeout=60)(url, target, pooch_instance)
+        pooch.HTTPDownloader(progressbar=Bar(), chunk_size=2**18, timeout=60)(
+            url, target, pooch_instance
+        )
     try:
         check_data_file(Path(target))
     except UserError:
@@ -113,7 +124,9 @@ def _unpack(path: Path, folder: Path) -> None:
     try:
         if path.name.endswith((".tgz", ".tar.gz")):
             with tarfile.open(path) as archive:
-                archive.extractall(folder, filter="data")  # The filter refuses members that lead outside.
+                archive.extractall(
+                    folder, filter="data"
+                )  # The filter refuses members that lead outside.
         elif path.suffix == ".zip":
             with zipfile.ZipFile(path) as zipped:
                 zipped.extractall(folder)  # zipfile drops ".." and leading slashes.

@@ -9,13 +9,17 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from fslcli.data.layouts import Item
 
 SIDE, CANVAS = 28, 56
-IMAGES_A_CLASS = 60
+IMAGES_PER_CLASS = 60
 NOVEL_CLASSES, VAL_CLASSES = 60, 40
 LOOK_ALIKE, LIKE_A_DIGIT, LEANS = 0.86, 0.8, (0, -45, 45)
 """Characters whose blurred shapes correlate above these, in any font and upright or leaning, count as the same."""
 
 FONTS = [
-    *(f"DejaVuSans{family}{style}.ttf" for family in ("", "Mono") for style in ("", "-Bold", "-Oblique")),
+    *(
+        f"DejaVuSans{family}{style}.ttf"
+        for family in ("", "Mono")
+        for style in ("", "-Bold", "-Oblique")
+    ),
     *(f"DejaVuSerif{style}.ttf" for style in ("", "-Bold", "-Italic")),
     *(f"STIXGeneral{style}.ttf" for style in ("", "Bol", "Italic")),
 ]
@@ -42,10 +46,12 @@ def glyphs() -> list[Item]:
     characters = random.permutation(list(drawings))
     splits = ["novel"] * NOVEL_CLASSES + ["val"] * VAL_CLASSES + ["base"] * len(characters)
     return [
-        Item(split, unicodedata.name(character).lower(), _distort(forms[index % len(forms)], random))
+        Item(
+            split, unicodedata.name(character).lower(), _distort(forms[index % len(forms)], random)
+        )
         for split, character in zip(splits, characters, strict=False)
         for forms in [drawings[character]]
-        for index in range(IMAGES_A_CLASS)
+        for index in range(IMAGES_PER_CLASS)
     ]
 
 
@@ -56,7 +62,10 @@ def distinct_characters() -> dict[str, list[Image.Image]]:
 
     paths = [str(Path(matplotlib.get_data_path(), "fonts", "ttf", name)) for name in FONTS]
     fonts = [
-        (ImageFont.truetype(path, 40, layout_engine=ImageFont.Layout.BASIC), FT2Font(path).get_charmap())
+        (
+            ImageFont.truetype(path, 40, layout_engine=ImageFont.Layout.BASIC),
+            FT2Font(path).get_charmap(),
+        )
         for path in paths
     ]
     candidates = [
@@ -76,7 +85,9 @@ def distinct_characters() -> dict[str, list[Image.Image]]:
         shape = np.zeros((len(FONTS), len(LEANS), 16 * 16), np.float32)
         shape[having] = [_shapes(form) for form in forms]
         likeness = (shapes[:, :count] @ shape.transpose(0, 2, 1)).max((0, 2))
-        if character.isdigit() or (likeness.max() < LOOK_ALIKE and likeness[:10].max() < LIKE_A_DIGIT):
+        if character.isdigit() or (
+            likeness.max() < LOOK_ALIKE and likeness[:10].max() < LIKE_A_DIGIT
+        ):
             shapes[:, count], count = shape[:, 0], count + 1
             if not character.isdigit():
                 chosen[character] = forms
@@ -90,16 +101,19 @@ def _draw(character: str, font: ImageFont.FreeTypeFont) -> Image.Image:
     left, top, right, bottom = sheet.getbbox() or (0, 0, 1, 1)
     x, y, half = (left + right) / 2, (top + bottom) / 2, 0.72 * max(right - left, bottom - top)
     return sheet.transform(
-        (CANVAS, CANVAS), Image.Transform.EXTENT, (x - half, y - half, x + half, y + half), Image.Resampling.BILINEAR
+        (CANVAS, CANVAS),
+        Image.Transform.EXTENT,
+        (x - half, y - half, x + half, y + half),
+        Image.Resampling.BILINEAR,
     )
 
 
 def _shapes(form: Image.Image) -> np.ndarray:
     """[lean, pixel], centred and of unit length."""
     small = form.filter(ImageFilter.GaussianBlur(1)).resize((16, 16))
-    values = np.array([small.rotate(lean, Image.Resampling.BICUBIC) for lean in LEANS], np.float32).reshape(
-        len(LEANS), -1
-    )
+    values = np.array(
+        [small.rotate(lean, Image.Resampling.BICUBIC) for lean in LEANS], np.float32
+    ).reshape(len(LEANS), -1)
     values -= values.mean(1, keepdims=True)
     return values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-6)
 
@@ -107,10 +121,14 @@ def _shapes(form: Image.Image) -> np.ndarray:
 def _distort(form: Image.Image, random: np.random.Generator) -> np.ndarray:
     angle = random.uniform(-0.5, 0.5)
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    corners = np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]]) @ turn + random.uniform(-0.4, 0.4, (4, 2))
+    corners = np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]]) @ turn + random.uniform(
+        -0.4, 0.4, (4, 2)
+    )
     quad = tuple(((corners + 1) * CANVAS / 2).ravel())
     image = form.transform((CANVAS, CANVAS), Image.Transform.QUAD, quad, Image.Resampling.BILINEAR)
     for shade in (0, 255):  # A scratch through the character, and a stray stroke.
         ImageDraw.Draw(image).line(random.uniform(0, CANVAS, 4).tolist(), shade, width=3)
-    values = np.asarray(image.reduce(2)) * random.uniform(0.6, 1) + random.normal(0, 16, (SIDE, SIDE))
+    values = np.asarray(image.reduce(2)) * random.uniform(0.6, 1) + random.normal(
+        0, 16, (SIDE, SIDE)
+    )
     return values.clip(0, 255).astype(np.uint8)[..., None].repeat(3, axis=2)

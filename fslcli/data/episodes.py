@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fslcli.data.chance import Chance
-from fslcli.errors import UserError, some
+from fslcli.data.rng import EpisodeRng
+from fslcli.errors import UserError, short_list
 from fslcli.settings.episodes import EpisodeSettings
 
 
@@ -23,7 +23,9 @@ class Sampler:
     def __init__(self, labels: np.ndarray, names: list[str], settings: EpisodeSettings) -> None:
         self.settings = settings
         self.rows = np.argsort(labels, kind="stable")
-        self.labels, self.starts, self.sizes = np.unique(labels[self.rows], return_index=True, return_counts=True)
+        self.labels, self.starts, self.sizes = np.unique(
+            labels[self.rows], return_index=True, return_counts=True
+        )
         if settings.way > len(self.labels):
             raise UserError(
                 f"{settings.way} ways need {settings.way} classes, and the {settings.split} split has "
@@ -31,43 +33,49 @@ class Sampler:
             )
         needed = settings.shot + settings.queries
         small = [
-            f"'{names[label]}' has {size}" for label, size in zip(self.labels, self.sizes, strict=True) if size < needed
+            f"'{names[label]}' has {size}"
+            for label, size in zip(self.labels, self.sizes, strict=True)
+            if size < needed
         ]
         if small:
             raise UserError(
                 f"{settings.shot} shots and {settings.queries} queries need {needed} images a class, but "
-                f"{some(small)}. Lower --shot or --queries, or add images."
+                f"{short_list(small)}. Lower --shot or --queries, or add images."
             )
         self.support_classes = np.repeat(np.arange(settings.way), settings.shot)
 
     def draw(self, numbers: range) -> Episodes:
         way, shot, queries = self.settings.way, self.settings.shot, self.settings.queries
-        chance, count = Chance(self.settings.seed, numbers), len(numbers)
-        classes = np.argsort(chance.uniform("classes", len(self.labels)), axis=1)[:, :way]
+        rng, count = EpisodeRng(self.settings.seed, numbers), len(numbers)
+        classes = np.argsort(rng.uniform("classes", len(self.labels)), axis=1)[:, :way]
         sizes = self.sizes[classes]
-        taken = shot + self._query_counts(chance, sizes - shot)
+        taken = shot + self._query_counts(rng, sizes - shot)
 
         # Each class reads its own run of the episode's random numbers.
         slots = np.arange(taken.max())
         used = slots < taken[..., None]
         draws = np.zeros((2, *used.shape))
         for target, purpose in zip(draws, ("images", "roles"), strict=True):
-            target[used] = chance.uniform(purpose, way * (shot + queries)).ravel()
+            target[used] = rng.uniform(purpose, way * (shot + queries)).ravel()
         picks = _subsets(sizes, taken, draws[0])
         picks = np.take_along_axis(picks, np.argsort(np.where(used, draws[1], 2), axis=2), axis=2)
         rows = self.rows[self.starts[classes][..., None] + np.where(used, picks, 0)]
 
         query = rows[..., shot:][used[..., shot:]].reshape(count, -1)
-        query = np.take_along_axis(query, np.argsort(chance.uniform("order", way * queries), axis=1), axis=1)
+        query = np.take_along_axis(
+            query, np.argsort(rng.uniform("order", way * queries), axis=1), axis=1
+        )
         return Episodes(self.labels[classes], rows[..., :shot].reshape(count, -1), query)
 
-    def _query_counts(self, chance: Chance, room: np.ndarray) -> np.ndarray:
+    def _query_counts(self, rng: EpisodeRng, room: np.ndarray) -> np.ndarray:
         if not self.settings.imbalance:
             return np.full_like(room, self.settings.queries)
         from scipy.special import gammaincinv
 
         total = self.settings.way * self.settings.queries
-        gammas = gammaincinv(self.settings.imbalance, chance.uniform("shares", self.settings.way)) + 1e-300
+        gammas = (
+            gammaincinv(self.settings.imbalance, rng.uniform("shares", self.settings.way)) + 1e-300
+        )
         edges = np.rint(total * gammas.cumsum(1) / gammas.sum(1, keepdims=True)).astype(int)
         counts = np.minimum(np.diff(edges, axis=1, prepend=0), room)
         # What a small class cannot supply goes to the first classes with images to spare.

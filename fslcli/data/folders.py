@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from fslcli.errors import UserError, some
+from fslcli.errors import UserError, short_list
 from fslcli.runtime.progress import note
 
 EXTENSIONS = (
@@ -48,12 +48,17 @@ def class_folders(root: Path) -> dict[tuple[str, ...], list[str]]:
         cause = "has its images outside any class folder" if loose else "holds no images"
         raise UserError(f"{root} {cause}. Expected <class>/<image>, with a folder for each class.")
     if loose:
-        note(f"Passing over images outside any class folder: {some(map(as_text, loose), 3)}")
+        note(f"Passing over images outside any class folder: {short_list(map(as_text, loose), 3)}")
     # Folders inside one that holds images are part of its class.
     classes: dict[tuple[str, ...], list[str]] = {}
     for parts, paths in found.items():
-        outermost = next(parts[:depth] for depth in range(1, len(parts) + 1) if parts[:depth] in found)
+        outermost = next(
+            parts[:depth] for depth in range(1, len(parts) + 1) if parts[:depth] in found
+        )
         classes.setdefault(outermost, []).extend(paths)
     shortest = min(map(len, classes))
-    shared = next((depth for depth in range(shortest) if len({parts[depth] for parts in classes}) > 1), shortest - 1)
+    shared = next(
+        (depth for depth in range(shortest) if len({parts[depth] for parts in classes}) > 1),
+        shortest - 1,
+    )
     return {parts[shared:]: paths for parts, paths in classes.items()}

@@ -40,7 +40,9 @@ def _locate(table: Path, text: str) -> tuple[list[tuple[int, list[str]]], list[s
                 return rows[position + 1 :], row, path, label
         if rows and len(rows[0][1]) == 2 and _is_image(rows[0][1][0]):
             return rows, ["path", "label"], 0, 1
-    raise UserError(f"{table} needs a header row with a column 'path' (or 'filename') and a column 'label'.")
+    raise UserError(
+        f"{table} needs a header row with a column 'path' (or 'filename') and a column 'label'."
+    )
 
 
 def read_list(table: Path, *folders: Path) -> list[tuple[str, str]]:
@@ -58,18 +60,28 @@ def read_list(table: Path, *folders: Path) -> list[tuple[str, str]]:
             raise UserError(
                 f"{table}, line {line}: more cells than the header has. Quote a cell that holds the separator."
             )
-        name, label = ([*row, *[""] * len(header)][column] for column in (path_column, label_column))
+        name, label = (
+            [*row, *[""] * len(header)][column] for column in (path_column, label_column)
+        )
         if not name or not label:
             raise UserError(
                 f"{table}, line {line}: the {'label' if name else 'path'} is empty. Fill it in or remove the row."
             )
         label = unicodedata.normalize("NFC", " ".join(label.split()))
         if any(unicodedata.category(character) == "Cc" for character in label):
-            raise UserError(f"{table}, line {line}: the label {label!r} holds a control character. Retype it.")
+            raise UserError(
+                f"{table}, line {line}: the label {label!r} holds a control character. Retype it."
+            )
         spellings = dict.fromkeys(
-            [name, name.replace("\\", "/"), *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+            [
+                name,
+                name.replace("\\", "/"),
+                *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")),
+            ]
         )
-        candidates = (folder / Path(spelling).expanduser() for folder in folders for spelling in spellings)
+        candidates = (
+            folder / Path(spelling).expanduser() for folder in folders for spelling in spellings
+        )
         if (path := next((each for each in candidates if each.is_file()), None)) is None:
             raise UserError(f"{table}, line {line}: there is no image '{name}' in {folders[0]}.")
         pairs.append((str(path), label))

@@ -27,7 +27,11 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("collections", "defaultdict"): collections.defaultdict,
     ("_codecs", "encode"): _encode_latin1,  # How protocol 2 spells bytes.
-    **{(module, kind.__name__): kind for module in ("builtins", "__builtin__") for kind in (list, dict, set, tuple)},
+    **{
+        (module, kind.__name__): kind
+        for module in ("builtins", "__builtin__")
+        for kind in (list, dict, set, tuple)
+    },
 }
 _NUMPY_FUNCTIONS = (("multiarray", "scalar"), ("numeric", "_frombuffer"))
 
@@ -50,8 +54,14 @@ def check_data_file(path: Path) -> None:
         start = file.read(512)
     if not start:
         raise UserError(f"{path} is empty. Download or copy it again.")
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
-        raise UserError(f"{path} is a web page, not data: its download link was probably dead. Download it again.")
+    if (
+        start.lstrip(b"\xef\xbb\xbf \t\r\n")
+        .lower()
+        .startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--"))
+    ):
+        raise UserError(
+            f"{path} is a web page, not data: its download link was probably dead. Download it again."
+        )
 
 
 def load_pickle(path: Path) -> Any:
@@ -60,7 +70,9 @@ def load_pickle(path: Path) -> Any:
         with path.open("rb") as file:
             return _PlainUnpickler(file, encoding="latin1").load()
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise UserError(f"{path} is not a whole pickle of plain containers and NumPy arrays: {error}.") from None
+        raise UserError(
+            f"{path} is not a whole pickle of plain containers and NumPy arrays: {error}."
+        ) from None
 
 
 def entry(table: Any, path: Path, *names: str) -> Any:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection
 
 from fslcli.data.catalog import published_splits
-from fslcli.errors import UserError, some
+from fslcli.errors import UserError, short_list
 
 
 def assign_splits(
@@ -27,15 +27,28 @@ def assign_splits(
         return {each: split for split, each in found}
     if published:
         lacking = sorted(published.keys() - stated.keys())
-        raise UserError(f"{where} is not all of {name}: it lacks the classes {some(lacking)}.")
+        raise UserError(
+            f"{where} is not all of {name}: it lacks the classes {short_list(lacking)}."
+        )
     if name == "cub":
         if len(stated) != 200:
-            raise UserError(f"{where} has {len(stated)} class folders, and CUB has 200, under images/.")
-        return {each: ("base", "val", "base", "novel")[index % 4] for index, each in enumerate(sorted(stated))}
+            raise UserError(
+                f"{where} has {len(stated)} class folders, and CUB has 200, under images/."
+            )
+        return {
+            each: ("base", "val", "base", "novel")[index % 4]
+            for index, each in enumerate(sorted(stated))
+        }
     # train/ and test/ with the same classes divide images, not classes, and are pooled.
     if repeated and len(repeated) <= len(stated) / 2:
-        raise UserError(f"In {where}, {some(repeated)} stand in more than one split. Keep each class in one.")
-    return dict.fromkeys(stated, "novel") if seed is None else _split_by_seed(list(stated), seed, where)
+        raise UserError(
+            f"In {where}, {short_list(repeated)} stand in more than one split. Keep each class in one."
+        )
+    return (
+        dict.fromkeys(stated, "novel")
+        if seed is None
+        else _split_by_seed(list(stated), seed, where)
+    )
 
 
 def _split_by_seed(classes: list[str], seed: int, where: object) -> dict[str, str]:
@@ -48,5 +61,6 @@ def _split_by_seed(classes: list[str], seed: int, where: object) -> dict[str, st
     least = min(5, len(classes) // 3)
     novel, val = (max(least, round(share * len(classes))) for share in (0.2, 0.16))
     return {
-        each: "novel" if index < novel else "val" if index < novel + val else "base" for index, each in enumerate(order)
+        each: "novel" if index < novel else "val" if index < novel + val else "base"
+        for index, each in enumerate(order)
     }

@@ -1,49 +1,47 @@
-"""The few-shot methods. This registry names their code without importing it, so a cached command loads no torch."""
+"""The registry of few-shot methods. docs/methods.md says how to add one."""
 
-from dataclasses import dataclass
-from pkgutil import resolve_name
-from typing import Any
-
+from fslcli.engine.method import Method
 from fslcli.errors import unknown
-from fslcli.settings import methods as settings
 
+CODE, SETTINGS = "fslcli.methods", "fslcli.settings.methods"
 
-@dataclass(frozen=True)
-class Method:
-    code: str
-    """A probe's `fit(task, settings) -> Head`, or a fine-tuning method's `Objective`, as module:name."""
-    settings: type[settings.MethodSettings]
-    fine_tunes: bool = False
-
-    @property
-    def taught(self) -> bool:
-        """Whether it starts from the teachers in a labels file."""
-        return issubclass(self.settings, settings.TeacherSettings)
-
-    def load(self) -> Any:
-        return resolve_name(f"{__name__}.{self.code}")
-
-
+# fmt: off
 METHODS = {
-    "auto": Method("auto:fit", settings.AutoSettings),
-    "ncm": Method("ncm:fit", settings.NcmSettings),
-    "logistic": Method("logistic:fit", settings.LogisticSettings),
-    "cosine": Method("cosine:fit", settings.CosineSettings),
-    "firth": Method("cosine:fit", settings.FirthSettings),
-    "dc": Method("dc:fit", settings.DcSettings),
-    "tim": Method("tim:fit", settings.TimSettings),
-    "finetune": Method("lpftfb:Lpftfb", settings.FinetuneSettings, fine_tunes=True),
-    "lpft": Method("lpftfb:Lpftfb", settings.LpftSettings, fine_tunes=True),
-    "lpftfb": Method("lpftfb:Lpftfb", settings.LpftfbSettings, fine_tunes=True),
-    "teacher": Method("teacher:fit", settings.TeacherSettings),
-    "labelhalluc": Method("labelhalluc:LabelHallucination", settings.HallucinationSettings, fine_tunes=True),
-    "felmi": Method("felmi:Felmi", settings.FelmiSettings, fine_tunes=True),
+    "auto": Method(f"{CODE}.auto:fit", f"{SETTINGS}:AutoSettings", {"layers"}, weighs_classes=True),
+    "ncm": Method(f"{CODE}.ncm:fit", f"{SETTINGS}:NcmSettings", {"base"}),
+    "logistic": Method(f"{CODE}.logistic:fit", f"{SETTINGS}:LogisticSettings"),
+    "cosine": Method(f"{CODE}.cosine:fit", f"{SETTINGS}:CosineSettings"),
+    "firth": Method(f"{CODE}.cosine:fit", f"{SETTINGS}:FirthSettings"),
+    "dc": Method(f"{CODE}.dc:fit", f"{SETTINGS}:DcSettings", {"base_classes"}),
+    "tim": Method(f"{CODE}.tim:fit", f"{SETTINGS}:TimSettings", {"queries"}),
+    "finetune": Method(
+        f"{CODE}.lpftfb:Lpftfb", f"{SETTINGS}:FinetuneSettings", {"images", "base_classes"}
+    ),
+    "lpft": Method(
+        f"{CODE}.lpftfb:Lpftfb", f"{SETTINGS}:LpftSettings", {"images", "base_classes"}
+    ),
+    "lpftfb": Method(
+        f"{CODE}.lpftfb:Lpftfb", f"{SETTINGS}:LpftfbSettings", {"images", "base_classes"}
+    ),
+    "teacher": Method(f"{CODE}.teacher:fit", f"{SETTINGS}:TeacherSettings", {"teacher"}),
+    "labelhalluc": Method(
+        f"{CODE}.labelhalluc:LabelHallucination", f"{SETTINGS}:HallucinationSettings",
+        {"images", "teacher", "base"},
+    ),
+    "felmi": Method(
+        f"{CODE}.felmi:Felmi", f"{SETTINGS}:FelmiSettings", {"images", "teacher", "base"}
+    ),
 }
+# fmt: on
 
 
-def method_named(name: str) -> tuple[str, Method]:
-    """The registered name and its method. Case and punctuation do not matter: LP-FT-FB is lpftfb."""
-    plain = "".join(filter(str.isalnum, name)).lower()
-    if plain not in METHODS:
-        raise unknown("method", name, METHODS)
-    return plain, METHODS[plain]
+def canonical_name(name: str) -> str:
+    """The name in the registry. Case and punctuation do not matter: LP-FT-FB is lpftfb."""
+
+    def simplified(text: str) -> str:
+        return "".join(filter(str.isalnum, text)).lower()
+
+    for registered in METHODS:
+        if simplified(registered) == simplified(name):
+            return registered
+    raise unknown("method", name, METHODS)

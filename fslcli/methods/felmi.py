@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fslcli.engine.head import l2_normalize
+from fslcli.engine.task import Task
+from fslcli.engine.teacher import entropy, kept
 from fslcli.methods.labelhalluc import LabelHallucination, support_copies
-from fslcli.methods.task import Task, unit
-from fslcli.methods.teacher import entropy, kept
 from fslcli.settings.methods import FelmiSettings, Mixup
 
 
@@ -28,11 +29,17 @@ class Mixes:
     """[mix, class]"""
 
 
-def _partners(first: np.ndarray, classes: np.ndarray, pairing: str, random: np.random.Generator) -> np.ndarray:
+def _partners(
+    first: np.ndarray, classes: np.ndarray, pairing: str, random: np.random.Generator
+) -> np.ndarray:
     """For each of `first`, another support copy. Only the lone copy of a class is paired with itself."""
     order = np.argsort(classes, kind="stable")
     sizes = np.bincount(classes)
-    size, start, place = sizes[classes[first]], (sizes.cumsum() - sizes)[classes[first]], order.argsort()[first]
+    size, start, place = (
+        sizes[classes[first]],
+        (sizes.cumsum() - sizes)[classes[first]],
+        order.argsort()[first],
+    )
     if pairing == "within":
         return order[start + (place - start + 1 + random.integers(np.maximum(size - 1, 1))) % size]
     if pairing == "across":
@@ -43,9 +50,13 @@ def _partners(first: np.ndarray, classes: np.ndarray, pairing: str, random: np.r
 def choose_mixes(task: Task, repeated: np.ndarray, logits: Tensor, settings: Mixup) -> Mixes:
     """Draw twice `count` mixes of the support copies `repeated` and the surest base images, and keep half."""
     assert task.teacher and task.base
-    random, drawn = task.chance.generator("mixes"), 2 * settings.count
+    random, drawn = task.rng.generator("mixes"), 2 * settings.count
     from_base = {"both": settings.count, "base": drawn, "novel": 0}[settings.kinds]
-    anchors = entropy(logits.T).topk(min(settings.anchors, len(logits)) if from_base else 0, largest=False).indices
+    anchors = (
+        entropy(logits.T)
+        .topk(min(settings.anchors, len(logits)) if from_base else 0, largest=False)
+        .indices
+    )
     copies = task.tensor(repeated)
     features = torch.cat([task.support[0, copies], task.base.features[anchors]])
     labels = torch.cat([task.one_hot[copies], logits[anchors].softmax(1)])
@@ -81,13 +92,24 @@ class Felmi(LabelHallucination):
         assert task.base and task.base.images
         mixup = self.settings.mixup
         _, further, constants = super().prepare(task, logits)
-        pool = np.flatnonzero(kept(entropy(logits.T), self.settings.filter, self.settings.student.base_batch).cpu())
+        pool = np.flatnonzero(
+            kept(entropy(logits.T), self.settings.filter, self.settings.student.base_batch).cpu()
+        )
         if mixup.kinds != "none":
             self.mixes = choose_mixes(task, support_copies(task, self.settings), logits, mixup)
             constants = self.mixes.features, self.mixes.shares, self.mixes.labels
             if mixup.features == "live":
                 further = task.base.images.take(self.mixes.anchors)
         return pool, further, constants
+
+    def mixed_features(self, task: Task, tuned_support: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.mixes:
+            return super().mixed_features(task, tuned_support)
+        assert task.base and task.base.images
+        sources = [tuned_support[support_copies(task, self.settings)]]
+        if len(self.mixes.anchors):
+            sources.append(self.embed(task.base.images.take(self.mixes.anchors)))
+        return self.mixes.shares @ self.mixes.features, self.mixes.shares @ torch.cat(sources)
 
     def extra_loss(self, features: Tensor, copies: Tensor, *constants: Tensor) -> Tensor | float:
         if not constants:
@@ -99,4 +121,6 @@ class Felmi(LabelHallucination):
                 0, copies, features[: len(copies)]
             )
             sources = torch.cat([support, features[len(copies) :]])
-        return self.settings.mixup.weight * F.cross_entropy(self.head(unit(shares @ sources)), labels)
+        return self.settings.mixup.weight * F.cross_entropy(
+            self.head(l2_normalize(shares @ sources)), labels
+        )

@@ -8,15 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslcli.data.augment import DRAWS, augment
-from fslcli.methods.fine_tuning import Objective, early_modules, freeze, weight_layers
-from fslcli.methods.task import Head, Task, unit
-from fslcli.methods.teacher import pseudolabel
+from fslcli.engine.fine_tuning import Objective, early_modules, freeze, weight_layers
+from fslcli.engine.head import LinearHead, l2_normalize
+from fslcli.engine.task import Task
+from fslcli.engine.teacher import pseudolabel
 from fslcli.models.encoder import Encoder
 from fslcli.models.losses import distillation
 from fslcli.settings.methods import HallucinationSettings
 
 
-def shuffled_batches(rows: np.ndarray, steps: int, batch: int, random: np.random.Generator) -> np.ndarray:
+def shuffled_batches(
+    rows: np.ndarray, steps: int, batch: int, random: np.random.Generator
+) -> np.ndarray:
     """[step, batch], from shuffled passes over `rows`."""
     a_pass = len(rows) // batch
     passes = [random.permutation(rows)[: a_pass * batch] for _ in range(steps // a_pass + 1)]
@@ -25,7 +28,9 @@ def shuffled_batches(rows: np.ndarray, steps: int, batch: int, random: np.random
 
 def support_copies(task: Task, settings: HallucinationSettings) -> np.ndarray:
     """The support set's row numbers, repeated as often as a batch holds them."""
-    return np.tile(np.arange(len(task.classes)), max(1, settings.student.support_batch // len(task.classes)))
+    return np.tile(
+        np.arange(len(task.classes)), max(1, settings.student.support_batch // len(task.classes))
+    )
 
 
 class LabelHallucination(Objective):
@@ -35,21 +40,29 @@ class LabelHallucination(Objective):
     def __init__(self, student: Encoder, ways: int, settings: HallucinationSettings) -> None:
         super().__init__(student, ways, settings)
         self.head = nn.Linear(student.dimension, ways)
-        self.fixed = [weight_layers(student)[0], *early_modules(student, settings.student.frozen_share)]
+        self.fixed = [
+            weight_layers(student)[0],
+            *early_modules(student, settings.student.frozen_share),
+        ]
 
     def optimizer(self) -> torch.optim.Optimizer:
         settings = self.settings.student
         freeze(self.fixed)
         groups = [
-            {"params": [each for each in self.student.parameters() if each.requires_grad], "lr": settings.lr},
+            {
+                "params": [each for each in self.student.parameters() if each.requires_grad],
+                "lr": settings.lr,
+            },
             {"params": list(self.head.parameters()), "lr": settings.head_lr},
         ]
-        return torch.optim.SGD(groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True)
+        return torch.optim.SGD(
+            groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True
+        )
 
     def prepare(self, task: Task, logits: Tensor) -> tuple[np.ndarray, Tensor, tuple[Tensor, ...]]:
         """The base rows to distil, more images for every batch, and the tensors that `extra_loss` takes."""
         assert task.images is not None
-        return np.arange(len(logits)), task.images[:0], ()
+        return np.arange(len(logits)), task.images[0][:0], ()
 
     def extra_loss(self, features: Tensor, copies: Tensor, *constants: Tensor) -> Tensor | float:
         """A loss on the features of the batch's support `copies`, followed by those of the further images."""
@@ -57,7 +70,7 @@ class LabelHallucination(Objective):
 
     def start(self, task: Task) -> tuple[int, Iterable[tuple[Tensor, ...]]]:
         assert task.teacher and task.base and task.base.images and task.images is not None
-        settings, random = self.settings.student, task.chance.generator("student")
+        settings, random = self.settings.student, task.rng.generator("student")
         if settings.from_teacher:
             weight, bias = task.teacher.weight, task.teacher.bias
         else:
@@ -73,16 +86,26 @@ class LabelHallucination(Objective):
         logits = pseudolabel(task.teacher, task.base)[0].T
         pool, further, constants = self.prepare(task, logits)
         repeated = support_copies(task, self.settings)
-        base_rows = shuffled_batches(pool, settings.steps, min(settings.base_batch, len(pool)), random)
-        copies = shuffled_batches(
-            np.arange(len(repeated)), settings.steps, min(settings.support_batch, len(repeated)), random
+        base_rows = shuffled_batches(
+            pool, settings.steps, min(settings.base_batch, len(pool)), random
         )
-        draws = random.random((settings.steps, base_rows.shape[1] + copies.shape[1] + len(further), DRAWS), np.float32)
+        copies = shuffled_batches(
+            np.arange(len(repeated)),
+            settings.steps,
+            min(settings.support_batch, len(repeated)),
+            random,
+        )
+        draws = random.random(
+            (settings.steps, base_rows.shape[1] + copies.shape[1] + len(further), DRAWS), np.float32
+        )
 
         resized = self.student.resized
-        images = resized(task.images)
+        images = resized(task.images[0])
         further = resized(further) if len(further) else images[:0]
-        columns = map(task.tensor, (base_rows, repeated[copies], task.classes[repeated[copies]], copies, draws))
+        columns = map(
+            task.tensor,
+            (base_rows, repeated[copies], task.classes[repeated[copies]], copies, draws),
+        )
         return settings.steps, (
             (
                 torch.cat([resized(base), images[support], further]),
@@ -101,9 +124,11 @@ class LabelHallucination(Objective):
         images, draws, teacher_logits, labels, copies, *constants = batch
         settings, base = self.settings.student, len(teacher_logits)
         features = self.student(
-            augment(self.student.pixels(images), draws, self.settings.augment, self.student.spec.size)
+            augment(
+                self.student.pixels(images), draws, self.settings.augment, self.student.spec.size
+            )
         )
-        logits = self.head(unit(features[: base + len(labels)]))
+        logits = self.head(l2_normalize(features[: base + len(labels)]))
         return (
             distillation(logits[:base], teacher_logits, settings.temperature)
             + settings.support_weight * F.cross_entropy(logits[base:], labels)
@@ -113,5 +138,5 @@ class LabelHallucination(Objective):
     def rate(self, done: float) -> float:
         return 1 - done if self.settings.student.decay else 1.0
 
-    def finish(self, task: Task) -> Head:
-        return Head(self.head.weight[None].clone(), self.head.bias[None].clone())
+    def finish(self, task: Task) -> LinearHead:
+        return LinearHead(self.head.weight[None].clone(), self.head.bias[None].clone())

@@ -10,10 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from fslcli.engine.fine_tuning import Objective, early_modules, freeze, weight_layers
+from fslcli.engine.head import LinearHead
+from fslcli.engine.task import Task
 from fslcli.methods import cosine
 from fslcli.methods.dc import calibrate
-from fslcli.methods.fine_tuning import Objective, early_modules, freeze, weight_layers
-from fslcli.methods.task import Head, Task
 from fslcli.models.encoder import Encoder
 from fslcli.models.heads import CosineLayer
 from fslcli.models.losses import firth_loss
@@ -26,7 +27,11 @@ class Lpftfb(Objective):
 
     def __init__(self, student: Encoder, ways: int, settings: LpftSettings) -> None:
         super().__init__(student, ways, settings)
-        self.hidden = nn.Linear(student.dimension, student.dimension, bias=False) if settings.lp.head == "mlp" else None
+        self.hidden = (
+            nn.Linear(student.dimension, student.dimension, bias=False)
+            if settings.lp.head == "mlp"
+            else None
+        )
         self.head = CosineLayer(student.dimension, ways)
         self.early = early_modules(student, settings.ft.frozen_share)
 
@@ -48,9 +53,13 @@ class Lpftfb(Objective):
         self.student.train(ft.batch_statistics)
         freeze(self.early)
 
-        images, labels = task.images, task.tensor(task.classes)
-        orders = task.tensor(task.chance.generator("fine-tuning").random((ft.epochs, len(labels))).argsort(1))
-        batches = ((images[rows], labels[rows]) for order in orders for rows in order.split(ft.batch))
+        images, labels = task.images[0], task.tensor(task.classes)
+        orders = task.tensor(
+            task.rng.generator("fine-tuning").random((ft.epochs, len(labels))).argsort(1)
+        )
+        batches = (
+            (images[rows], labels[rows]) for order in orders for rows in order.split(ft.batch)
+        )
         return ft.epochs * math.ceil(len(labels) / ft.batch), batches
 
     def forward(self, *batch: Tensor) -> Tensor:
@@ -59,10 +68,12 @@ class Lpftfb(Objective):
         logits = self.head(self.hidden(features).relu() if self.hidden else features)
         return firth_loss(logits, labels, self.settings.ft.firth)
 
-    def finish(self, task: Task) -> Head:
+    def finish(self, task: Task) -> LinearHead:
         if self.settings.calibrate:
             assert task.images is not None
-            return calibrate(replace(task, support=self.embed(task.images)[None]), self.settings.dc)
+            return calibrate(
+                replace(task, support=self.embed(task.images[0])[None]), self.settings.dc
+            )
         hidden = self.hidden.weight.detach()[None].clone() if self.hidden else None
         return cosine.CosineProbe(self.head.direction[None], self.head.gain[None], hidden).head()
 

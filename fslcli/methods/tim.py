@@ -4,34 +4,52 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fslcli.methods.task import Head, Task, cached_episodes, unit
+from fslcli.engine.head import LinearHead, l2_normalize
+from fslcli.engine.task import Task, episodes_in_cache
 from fslcli.settings.methods import TimSettings
 
 
-def fit(task: Task, settings: TimSettings) -> Head:
+def fit(task: Task, settings: TimSettings) -> LinearHead:
     assert task.query is not None
-    support = unit(task.support)
-    samples, prototypes = torch.cat([support, unit(task.query)], dim=1), task.class_means(support)
-    block = cached_episodes(samples, 2**22)
-    for some_samples, some_prototypes in zip(samples.split(block), prototypes.split(block), strict=True):
+    support = l2_normalize(task.support)
+    samples, prototypes = (
+        torch.cat([support, l2_normalize(task.query)], dim=1),
+        task.class_means(support),
+    )
+    block = episodes_in_cache(samples, 2**22)
+    for some_samples, some_prototypes in zip(
+        samples.split(block), prototypes.split(block), strict=True
+    ):
         _descend(some_prototypes, some_samples, task.one_hot.T, settings)
-    return Head(settings.temperature * prototypes, -settings.temperature * prototypes.square().sum(2) / 2)
+    return LinearHead(
+        settings.temperature * prototypes, -settings.temperature * prototypes.square().sum(2) / 2
+    )
 
 
 def _descend(prototypes: Tensor, samples: Tensor, one_hot: Tensor, settings: TimSettings) -> None:
     """Adam with hand-written gradients, in place. Logits are [episode, class, sample], with the support first."""
     shots = one_hot.shape[1]
     queries = samples.shape[1] - shots
-    first, second, steps = torch.zeros_like(prototypes), torch.zeros_like(prototypes), prototypes.new_zeros(())
+    first, second, steps = (
+        torch.zeros_like(prototypes),
+        torch.zeros_like(prototypes),
+        prototypes.new_zeros(()),
+    )
     for _ in range(settings.steps):
         halved = torch.linalg.vecdot(prototypes, prototypes)[..., None]
         scores = torch.baddbmm(
-            halved, prototypes, samples.mT, beta=-settings.temperature / 2, alpha=settings.temperature
+            halved,
+            prototypes,
+            samples.mT,
+            beta=-settings.temperature / 2,
+            alpha=settings.temperature,
         )
         errors = scores.softmax(1)
         query = errors[..., shots:]
         marginal = query.mean(2, keepdim=True).add_(1e-12).log_()
-        pull = (settings.marginal_weight * marginal).sub((query + 1e-12).log_(), alpha=settings.conditional_weight)
+        pull = (settings.marginal_weight * marginal).sub(
+            (query + 1e-12).log_(), alpha=settings.conditional_weight
+        )
         query *= pull.sub_((query * pull).sum(1, keepdim=True)).div_(queries)
         errors[..., :shots].sub_(one_hot).mul_(settings.support_weight / shots)
         gradient = (errors.sum(2, keepdim=True) * prototypes).baddbmm_(

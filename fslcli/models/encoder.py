@@ -1,13 +1,13 @@
 """A backbone with its preprocessing: uint8 images in, float32 features out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fslcli.errors import UserError, some
+from fslcli.errors import UserError, short_list
 from fslcli.models import pretrained, winograd
 from fslcli.models.conv4 import Conv4
 from fslcli.models.resnet12 import ResNet12
@@ -25,7 +25,9 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: BackboneSpec, runtime: Runtime, weights: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(
+        self, spec: BackboneSpec, runtime: Runtime, weights: Mapping[str, np.ndarray] | None = None
+    ) -> None:
         """Without weights, our architectures start at random and timm's are downloaded."""
         super().__init__()
         self.spec, self.runtime = spec, runtime
@@ -44,7 +46,11 @@ class Encoder(nn.Module):
 
     def _load(self, weights: Mapping[str, np.ndarray]) -> None:
         own = self.network.state_dict()
-        problems = [f"{name} is missing" for name in own if name not in weights and "num_batches_tracked" not in name]
+        problems = [
+            f"{name} is missing"
+            for name in own
+            if name not in weights and "num_batches_tracked" not in name
+        ]
         problems += [f"{name} is not part of it" for name in weights if name not in own]
         problems += [
             f"{name} has the shape {weights[name].shape}, not {tuple(tensor.shape)}"
@@ -52,17 +58,24 @@ class Encoder(nn.Module):
             if name in weights and weights[name].shape != tensor.shape
         ]
         if problems:
-            raise UserError(f"The weights do not fit {self.spec.name}: {some(problems, 3)}.")
-        self.network.load_state_dict(own | {name: torch.from_numpy(array) for name, array in weights.items()})
+            raise UserError(f"The weights do not fit {self.spec.name}: {short_list(problems, 3)}.")
+        self.network.load_state_dict(
+            own | {name: torch.from_numpy(array) for name, array in weights.items()}
+        )
 
     def weights(self) -> dict[str, np.ndarray]:
-        return {name: tensor.cpu().numpy().copy(order="C") for name, tensor in self.network.state_dict().items()}
+        return {
+            name: tensor.cpu().numpy().copy(order="C")
+            for name, tensor in self.network.state_dict().items()
+        }
 
     def pixels(self, images: Tensor) -> Tensor:
         """uint8 [image, height, width, 3] to [image, 3, side, side] in 0 to 1."""
         pixels = images.permute(0, 3, 1, 2).float().div_(255)
         if pixels.shape[-1] != self.spec.side:
-            pixels = F.interpolate(pixels, self.spec.side, mode="bicubic", antialias=True).clamp_(0, 1)
+            pixels = F.interpolate(pixels, self.spec.side, mode="bicubic", antialias=True).clamp_(
+                0, 1
+            )
         return pixels
 
     def resized(self, images: Tensor) -> Tensor:
@@ -85,15 +98,24 @@ class Encoder(nn.Module):
 
     @property
     def batch_size(self) -> int:
-        return max(8, (CUDA_BATCH_PIXELS if self.runtime.cuda else CPU_BATCH_PIXELS) // self.spec.size**2)
+        return max(
+            8, (CUDA_BATCH_PIXELS if self.runtime.cuda else CPU_BATCH_PIXELS) // self.spec.size**2
+        )
 
     @torch.no_grad()
-    def embed(self, images: Tensor, views: int = 1) -> Tensor:
-        """Features of uint8 images, averaged over fixed views. Call it in evaluation mode."""
-        batches = (batch.to(self.runtime.device) for batch in images.split(self.batch_size))
-        return torch.cat(
-            [torch.stack([self(self._view(batch, view)) for view in range(views)]).mean(0) for batch in batches]
-        )
+    def embed(
+        self, images: Tensor, views: int = 1, forward: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Features of uint8 images, averaged over fixed views. Call it in evaluation mode.
+
+        `forward` takes the place of this module's own, from pixels to features.
+        """
+        features = []
+        for batch in images.split(self.batch_size):
+            batch = batch.to(self.runtime.device)
+            each_view = [(forward or self)(self._view(batch, view)) for view in range(views)]
+            features.append(torch.stack(each_view).mean(0))
+        return torch.cat(features)
 
     def _view(self, images: Tensor, view: int) -> Tensor:
         """The clean image and its mirror, then the same for a small shift towards each corner.
@@ -104,5 +126,7 @@ class Encoder(nn.Module):
         if view > 1:
             shift = max(1, size // 32)
             top, left = (2 * shift * corner for corner in _CORNERS[view // 2 - 1])
-            pixels = F.pad(pixels, [shift] * 4, mode="reflect")[..., top : top + size, left : left + size]
+            pixels = F.pad(pixels, [shift] * 4, mode="reflect")[
+                ..., top : top + size, left : left + size
+            ]
         return pixels.flip(3) if view % 2 else pixels

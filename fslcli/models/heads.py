@@ -18,7 +18,9 @@ class CosineLayer(nn.Module):
         self.gain = nn.Parameter(self.direction.detach().norm(dim=1))
 
     def weight(self) -> Tensor:
-        return cosine_scale(len(self.gain)) * self.gain[:, None] * F.normalize(self.direction, dim=1)
+        return (
+            cosine_scale(len(self.gain)) * self.gain[:, None] * F.normalize(self.direction, dim=1)
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.mm(F.normalize(features, dim=1), self.weight().T)

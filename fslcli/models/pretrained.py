@@ -22,7 +22,7 @@ def _config(name: str) -> Any:
     return timm.get_pretrained_cfg(name)
 
 
-def describe(name: str) -> BackboneSpec:
+def spec_for(name: str) -> BackboneSpec:
     """The preprocessing that travels with a timm model's weights, at no more than 224 pixels."""
     config = _config(name)
     if config is None or not config.has_weights or config.input_size[0] != 3:
@@ -46,4 +46,6 @@ def create(spec: BackboneSpec, download: bool) -> nn.Module:
     except Exception as error:  # The hub's client raises many kinds.
         if not download:
             raise
-        raise UserError(f"The weights of {spec.name} could not be loaded from huggingface.co: {error}") from None
+        raise UserError(
+            f"The weights of {spec.name} could not be loaded from huggingface.co: {error}"
+        ) from None

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 POINTS, TILE_SIDES = (0, 1, -1, 2, -2, 0.5), (2, 3, 4, 5)
 """Larger tiles would round worse, and their transforms would cost what their products save."""
-TILES_A_THREAD = 256
+TILES_PER_THREAD = 256
 """Their spectra stay in cache."""
-MOST_THREADS, MOST_PIXELS = 16, 256**2
+MAX_THREADS, MAX_PIXELS = 16, 256**2
 """These bound the size of a sparse matrix."""
 PRODUCT_COST, TRANSFORM_COST, FILTER_COST, CALL_COST = 1.2, 3.0, 45, 1e7
 """Measured, in multiplications of the direct method: a product, a sparse entry, a transformed weight and a call."""
@@ -31,7 +31,8 @@ def _toom_cook(side: int) -> dict[str, np.ndarray]:
     """In one dimension, the matrices from a tile's inputs, filter and outputs to its `side + 2` frequencies."""
     points = np.array(POINTS[: side + 1], float)
     full, filters, outputs = (
-        np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]) for size in (side + 2, 3, side)
+        np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]])
+        for size in (side + 2, 3, side)
     )
     inputs = np.linalg.inv(full).T
     scale = np.abs(inputs).max(1, keepdims=True)
@@ -50,14 +51,25 @@ def _band(kind: str, side: int, length: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=128)
-def _transform(kind: str, side: int, images: int, height: int, width: int, back: bool) -> Callable[[Tensor], Tensor]:
+def _transform(
+    kind: str, side: int, images: int, height: int, width: int, back: bool
+) -> Callable[[Tensor], Tensor]:
     """From rows (image, y, x) to rows (image, tile, frequency); or, transposed, from rows (frequency, image, tile)."""
     down, across = _band(kind, side, height), _band(kind, side, width)
     (row, i, y), (column, j, x) = (each[:, None] for each in down.nonzero()), across.nonzero()
-    tile, frequency, pixel = (row * len(across) + column).ravel(), (i * (side + 2) + j).ravel(), (y * width + x).ravel()
+    tile, frequency, pixel = (
+        (row * len(across) + column).ravel(),
+        (i * (side + 2) + j).ravel(),
+        (y * width + x).ravel(),
+    )
     tiles, values = len(down) * len(across), (down[row, i, y] * across[column, j, x]).ravel()
     if back:
-        targets, count, sources, stride = pixel, height * width, frequency * images * tiles + tile, tiles
+        targets, count, sources, stride = (
+            pixel,
+            height * width,
+            frequency * images * tiles + tile,
+            tiles,
+        )
     else:
         targets, count, sources, stride = (
             tile * (side + 2) ** 2 + frequency,
@@ -65,14 +77,19 @@ def _transform(kind: str, side: int, images: int, height: int, width: int, back:
             pixel,
             height * width,
         )
-    order, sizes = targets.argsort(kind="stable"), np.tile(np.bincount(targets, minlength=count), images)
+    order, sizes = (
+        targets.argsort(kind="stable"),
+        np.tile(np.bincount(targets, minlength=count), images),
+    )
     rows = torch.from_numpy(sources[order] + stride * np.arange(images)[:, None]).flatten().int()
     starts, weights = (
         torch.from_numpy(sizes.cumsum() - sizes).int(),
         torch.from_numpy(values[order]).float().repeat(images),
     )
     # Of torch's kernels for a sparse matrix times a dense one, this is the fastest.
-    return lambda planes: F.embedding_bag(rows, planes, starts, mode="sum", per_sample_weights=weights)
+    return lambda planes: F.embedding_bag(
+        rows, planes, starts, mode="sum", per_sample_weights=weights
+    )
 
 
 def _spectrum(kind: str, side: int, maps: Tensor) -> Tensor:
@@ -80,7 +97,9 @@ def _spectrum(kind: str, side: int, maps: Tensor) -> Tensor:
     images, channels, height, width = maps.shape
     rows = maps.detach().permute(0, 2, 3, 1).contiguous().view(-1, channels)
     return (
-        _transform(kind, side, images, height, width, False)(rows).view(-1, (side + 2) ** 2, channels).transpose(0, 1)
+        _transform(kind, side, images, height, width, False)(rows)
+        .view(-1, (side + 2) ** 2, channels)
+        .transpose(0, 1)
     )
 
 
@@ -99,11 +118,18 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, maps: Tensor, weight: Tensor, side: int) -> Tensor:
         filters = _spectrum("filters", side, weight)
-        tiles = TILES_A_THREAD * min(torch.get_num_threads(), MOST_THREADS)
-        context.side, context.parts = side, max(1, len(maps) // -(-tiles // _tiles(side, *maps.shape[2:])))
+        tiles = TILES_PER_THREAD * min(torch.get_num_threads(), MAX_THREADS)
+        context.side, context.parts = (
+            side,
+            max(1, len(maps) // -(-tiles // _tiles(side, *maps.shape[2:]))),
+        )
         context.save_for_backward(maps, weight, filters)
-        result = torch.empty(len(maps), len(weight), *maps.shape[2:], memory_format=torch.channels_last)
-        for part, target in zip(maps.tensor_split(context.parts), result.tensor_split(context.parts), strict=True):
+        result = torch.empty(
+            len(maps), len(weight), *maps.shape[2:], memory_format=torch.channels_last
+        )
+        for part, target in zip(
+            maps.tensor_split(context.parts), result.tensor_split(context.parts), strict=True
+        ):
             target.copy_(_maps("outputs", side, _spectrum("inputs", side, part) @ filters.mT, part))
         return result
 
@@ -119,8 +145,13 @@ class _Convolution(torch.autograd.Function):
             if to_maps:
                 target.copy_(_maps("inputs", side, spectrum @ filters, part))
             if to_weight:
-                factors = spectrum.mT, _spectrum("inputs", side, part)  # As quick to redo as to fetch from memory.
-                for_filters = torch.bmm(*factors) if for_filters is None else for_filters.baddbmm_(*factors)
+                factors = (
+                    spectrum.mT,
+                    _spectrum("inputs", side, part),
+                )  # As quick to redo as to fetch from memory.
+                for_filters = (
+                    torch.bmm(*factors) if for_filters is None else for_filters.baddbmm_(*factors)
+                )
         for_weight = None if for_filters is None else _maps("filters", side, for_filters, weight)
         return for_maps if to_maps else None, for_weight, None
 
@@ -130,24 +161,32 @@ def convolve(maps: Tensor, weight: Tensor, side: int) -> Tensor:
 
 
 @cache
-def cheapest_side(images: int, channels: int, height: int, width: int, outputs: int, training: bool) -> int | None:
+def cheapest_side(
+    images: int, channels: int, height: int, width: int, outputs: int, training: bool
+) -> int | None:
     """The side of the tiles, or None for the direct method."""
     direct = 9 * channels * outputs * (images * height * width + DIRECT_FILTER_COST)
     costs: dict[int | None, float] = {None: direct * DIRECT_TRAINING_COST if training else direct}
-    for side in TILE_SIDES if height * width <= MOST_PIXELS else ():
+    for side in TILE_SIDES if height * width <= MAX_PIXELS else ():
         entries = {kind: np.count_nonzero(matrix) ** 2 for kind, matrix in _toom_cook(side).items()}
         products = (side + 2) ** 2 * channels * outputs
         a_tile = PRODUCT_COST * products + TRANSFORM_COST * (
             entries["inputs"] * channels + entries["outputs"] * outputs
         )
-        costs[side] = images * _tiles(side, height, width) * a_tile + FILTER_COST * products + CALL_COST
+        costs[side] = (
+            images * _tiles(side, height, width) * a_tile + FILTER_COST * products + CALL_COST
+        )
     return min(costs, key=costs.__getitem__)
 
 
 class WinogradConv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
         training = torch.is_grad_enabled() and self.weight.requires_grad
-        side = None if torch.compiler.is_exporting() else cheapest_side(*maps.shape, self.out_channels, training)
+        side = (
+            None
+            if torch.compiler.is_exporting()
+            else cheapest_side(*maps.shape, self.out_channels, training)
+        )
         return convolve(maps, self.weight, side) if side else super().forward(maps)
 
 
@@ -155,6 +194,12 @@ def accelerate(network: nn.Module) -> None:
     """Have every plain 3x3 convolution choose its method by the shape of its input. For float32 on a CPU."""
     for module in network.modules():
         if type(module) is nn.Conv2d and module.bias is None and module.padding_mode == "zeros":
-            shape = module.kernel_size, module.stride, module.padding, module.dilation, module.groups
+            shape = (
+                module.kernel_size,
+                module.stride,
+                module.padding,
+                module.dilation,
+                module.groups,
+            )
             if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1):
                 module.__class__ = WinogradConv2d

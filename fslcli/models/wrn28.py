@@ -10,7 +10,9 @@ from fslcli.models.staged import StagedNetwork, conv, scaled
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, dropout: bool, project: bool) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, dropout: bool, project: bool
+    ) -> None:
         super().__init__()
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, stride=stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)

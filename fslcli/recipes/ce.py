@@ -16,7 +16,9 @@ class CrossEntropy(Recipe):
     def __init__(self, encoder: Encoder, classes: int, images: int, settings: CeSettings) -> None:
         super().__init__(encoder, classes, images, settings)
         self.classes = classes
-        self.classifier = nn.Linear(encoder.dimension, 4 * classes if settings.turn_share else classes)
+        self.classifier = nn.Linear(
+            encoder.dimension, 4 * classes if settings.turn_share else classes
+        )
 
     def turns(self, batch: Batch) -> Tensor:
         return (batch.draws[:, 0] < self.settings.turn_share) * (1 + (3 * batch.draws[:, 1]).long())
@@ -24,7 +26,9 @@ class CrossEntropy(Recipe):
     def predict(self, batch: Batch) -> Outputs:
         pixels, count = batch.pixels, len(batch.pixels)
         if self.settings.turn_share:
-            pixels = quarter_turns(pixels)[count * self.turns(batch) + torch.arange(count, device=pixels.device)]
+            pixels = quarter_turns(pixels)[
+                count * self.turns(batch) + torch.arange(count, device=pixels.device)
+            ]
         return {"classes": self.classifier(self.encoder(pixels))}
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:

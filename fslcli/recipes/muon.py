@@ -21,7 +21,9 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     matrix = matrix / (matrix.norm() + 1e-7)
     for _ in range(ITERATIONS):
         gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+        matrix = torch.addmm(
+            matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear
+        )
     return matrix
 
 
@@ -38,7 +40,11 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             rate = group["lr"] if overflow is None else group["lr"] * (overflow == 0)
             for weight in group["params"]:
-                gradient = weight.grad if overflow is None else torch.where(overflow > 0, 0, weight.grad / scale)
+                gradient = (
+                    weight.grad
+                    if overflow is None
+                    else torch.where(overflow > 0, 0, weight.grad / scale)
+                )
                 momentum = self.state[weight]["momentum_buffer"].mul_(MOMENTUM).add_(gradient)
                 ahead = gradient.add(momentum, alpha=MOMENTUM).permute(0, 2, 3, 1)
                 update = orthogonalise(ahead.flatten(1)).reshape(ahead.shape).permute(0, 3, 1, 2)

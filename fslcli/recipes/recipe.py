@@ -55,7 +55,9 @@ class Recipe(nn.Module):
 
     def imitation(self, outputs: Outputs, teacher: Outputs) -> Tensor:
         """The loss for differing from the generation before."""
-        return distillation(outputs["classes"], teacher["classes"], self.settings.distill.temperature)
+        return distillation(
+            outputs["classes"], teacher["classes"], self.settings.distill.temperature
+        )
 
     def class_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Cross-entropy, where `logits` may hold several views of the batch, one after another."""

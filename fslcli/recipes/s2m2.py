@@ -60,7 +60,10 @@ class S2m2(Recipe):
         loss = (self.class_loss(outputs["classes"], batch.labels[: _turned(batch)]) + turn_loss) / 2
         if batch.variant == NO_MIXUP:
             return loss
-        own, partner = (self.class_loss(outputs["mixed"], labels) for labels in (batch.labels, batch.labels.roll(1)))
+        own, partner = (
+            self.class_loss(outputs["mixed"], labels)
+            for labels in (batch.labels, batch.labels.roll(1))
+        )
         return loss + torch.lerp(partner, own, _mix_share(batch))
 
 

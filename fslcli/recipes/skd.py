@@ -25,4 +25,7 @@ class Skd(Recipe):
         turns = outputs["turns"]
         targets = torch.eye(4, device=turns.device)[view_numbers(4, turns)]
         turn_loss = F.binary_cross_entropy_with_logits(turns, targets)
-        return self.class_loss(outputs["classes"], batch.labels) + self.settings.turn_weight * turn_loss
+        return (
+            self.class_loss(outputs["classes"], batch.labels)
+            + self.settings.turn_weight * turn_loss
+        )

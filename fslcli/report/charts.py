@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fslcli.errors import UserError
-from fslcli.report.comparison import Difference, Row, Table, varying_settings
+from fslcli.report.comparison import Comparison, Difference, Row, varying_settings
 from fslcli.report.figures import colour, label, new_figure
 
-MOST_CLASSES = 40
+MAX_CLASSES = 40
 
 
-def _context(item: Row | Difference, table: Table) -> str:
+def _context(item: Row | Difference, table: Comparison) -> str:
     """Whatever of data set, way and shot is not the same for all rows."""
     phrases = {"dataset": "{}", "way": "{}-way", "shot": "{}-shot"} | (
         {"backbone": "{}"} if isinstance(item, Row) else {}
@@ -27,7 +27,11 @@ def _name(row: Row) -> str:
 
 
 def _intervals(
-    names: list[str], groups: list[str], means: list[float], halves: list[float | None], axis_label: str
+    names: list[str],
+    groups: list[str],
+    means: list[float],
+    halves: list[float | None],
+    axis_label: str,
 ) -> Figure:
     figure, [axes] = new_figure(8, 1.1 + 0.3 * len(names))
     for index, group in enumerate(dict.fromkeys(groups)):
@@ -50,39 +54,53 @@ def _intervals(
     return figure
 
 
-def accuracies(table: Table) -> Figure:
+def accuracies(table: Comparison) -> Figure:
     rows = table.rows
     names, groups = [_name(row) for row in rows], [_context(row, table) for row in rows]
     return _intervals(
-        names, groups, [row.accuracy for row in rows], [row.ci95 for row in rows], "Accuracy (%), with 95% intervals"
+        names,
+        groups,
+        [row.accuracy for row in rows],
+        [row.ci95 for row in rows],
+        "Accuracy (%), with 95% intervals",
     )
 
 
-def differences(table: Table) -> Figure:
+def differences(table: Comparison) -> Figure:
     if not (pairs := table.differences):
         raise UserError("Paired differences need two results of the same episodes.")
-    names = [f"{_name(table.rows[each.rows[0]])} vs {_name(table.rows[each.rows[1]])}" for each in pairs]
+    names = [
+        f"{_name(table.rows[each.rows[0]])} vs {_name(table.rows[each.rows[1]])}" for each in pairs
+    ]
     groups, means = [_context(each, table) for each in pairs], [each.difference for each in pairs]
     figure = _intervals(
-        names, groups, means, [each.ci95 for each in pairs], "Paired difference (points), with 95% intervals"
+        names,
+        groups,
+        means,
+        [each.ci95 for each in pairs],
+        "Paired difference (points), with 95% intervals",
     )
     figure.axes[0].axvline(0, color="black", linewidth=0.8)
     return figure
 
 
-def swept_setting(table: Table) -> str | None:
+def swept_setting(table: Comparison) -> str | None:
     """The numeric setting that takes the most values within a method; else the shot or the way, if they vary."""
 
     def values(key: str) -> set[float]:
         return {row.settings[key] for row in table.rows if key in row.settings}
 
-    numeric = [key for key in varying_settings(table.rows) if all(type(each) in (int, float) for each in values(key))]
+    numeric = [
+        key
+        for key in varying_settings(table.rows)
+        if all(type(each) in (int, float) for each in values(key))
+    ]
     keys = [key for key in numeric if key != "episode.count"] or ["episode.shot", "episode.way"]
     key = max(keys, key=lambda key: len(values(key)))
     return key if len(values(key)) > 1 else None
 
 
-def sweep(table: Table) -> Figure:
+def sweep(table: Comparison) -> Figure:
     if not (key := swept_setting(table)):
         raise UserError(
             "A sweep needs results that differ in a numeric setting. Make them with `fsl benchmark --grid`."
@@ -92,10 +110,15 @@ def sweep(table: Table) -> Figure:
     for row in table.rows:
         own = [f"{each}={row.settings[each]}" for each in others if each in row.settings]
         context = [
-            part for part in _context(row, table).split(", ") if not part.endswith(f"-{key.removeprefix('episode.')}")
+            part
+            for part in _context(row, table).split(", ")
+            if not part.endswith(f"-{key.removeprefix('episode.')}")
         ]
         curves.setdefault(
-            ", ".join(filter(None, [row.method + " (transductive)" * row.transductive, *own, *context])), []
+            ", ".join(
+                filter(None, [row.method + " (transductive)" * row.transductive, *own, *context])
+            ),
+            [],
         ).append(row)
 
     # Swept values are usually spaced by factors and include 0, so they stand at equal steps.
@@ -103,7 +126,9 @@ def sweep(table: Table) -> Figure:
     figure, [axes] = new_figure(6.4, 4)
     for index, (name, rows) in enumerate(curves.items()):
         points = sorted(
-            (values.index(row.settings[key]), row.accuracy, row.ci95 or 0) for row in rows if key in row.settings
+            (values.index(row.settings[key]), row.accuracy, row.ci95 or 0)
+            for row in rows
+            if key in row.settings
         )
         x, mean, half = np.array(
             points or [(edge, rows[0].accuracy, rows[0].ci95 or 0) for edge in (0, len(values) - 1)]
@@ -117,26 +142,40 @@ def sweep(table: Table) -> Figure:
     return figure
 
 
-def confusion(truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str], title: str) -> Figure:
+def confusion(
+    truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str], title: str
+) -> Figure:
     """Rows sum to 100. Of many classes, it shows those most often mistaken."""
     wrong = truth != predicted
-    involved = np.bincount(truth[wrong], minlength=len(classes)) + np.bincount(predicted[wrong], minlength=len(classes))
-    shown = sorted(np.argsort(-involved, kind="stable")[:MOST_CLASSES], key=lambda index: classes[index])
+    involved = np.bincount(truth[wrong], minlength=len(classes)) + np.bincount(
+        predicted[wrong], minlength=len(classes)
+    )
+    shown = sorted(
+        np.argsort(-involved, kind="stable")[:MAX_CLASSES], key=lambda index: classes[index]
+    )
     place = np.full(len(classes), len(shown))
     place[shown] = range(len(shown))
     side = len(shown) + 1
-    counts = np.bincount((place[truth] * side + place[predicted]).ravel(), minlength=side**2).reshape(side, side)
+    counts = np.bincount(
+        (place[truth] * side + place[predicted]).ravel(), minlength=side**2
+    ).reshape(side, side)
     shares = (100 * counts / np.maximum(counts.sum(1, keepdims=True), 1))[:-1, :-1]
 
     figure, [axes] = new_figure(4.4 + 0.24 * len(shown), 3.4 + 0.24 * len(shown))
     mistakes = np.ma.masked_array(shares, np.eye(len(shown), dtype=bool))
     image = axes.imshow(mistakes, cmap="Oranges", vmin=0, vmax=max(mistakes.max(), 1))
     for index, share in enumerate(shares.diagonal()):
-        axes.text(index, index, f"{share:.0f}", ha="center", va="center", fontsize=7, color=colour(0))
+        axes.text(
+            index, index, f"{share:.0f}", ha="center", va="center", fontsize=7, color=colour(0)
+        )
     names = [label(classes[index], 26) for index in shown]
-    axes.set_xticks(range(len(shown)), names, rotation=60, ha="right", rotation_mode="anchor", fontsize=8)
+    axes.set_xticks(
+        range(len(shown)), names, rotation=60, ha="right", rotation_mode="anchor", fontsize=8
+    )
     axes.set_yticks(range(len(shown)), names, fontsize=8)
-    part = f"\nThe {len(shown)} most confused of {len(classes)} classes" * (len(shown) < len(classes))
+    part = f"\nThe {len(shown)} most confused of {len(classes)} classes" * (
+        len(shown) < len(classes)
+    )
     axes.set(xlabel="Predicted", ylabel="True", title=label(title, 70) + part)
     figure.colorbar(image, shrink=0.6, label="Share of the class's queries (%)")
     return figure
@@ -153,12 +192,19 @@ def training(curves: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
         for shot, line in ((5, "-"), (1, "--")):
             if f"val_{shot}shot" in curve:
                 accuracy.plot(
-                    epochs, curve[f"val_{shot}shot"], linestyle=line, label=f"{shot}-shot" * (index == 0), **style
+                    epochs,
+                    curve[f"val_{shot}shot"],
+                    linestyle=line,
+                    label=f"{shot}-shot" * (index == 0),
+                    **style,
                 )
         for start in epochs[1:][np.diff(curve["generation"]) > 0]:
             for axes in (loss, accuracy):
                 axes.axvline(start - 0.5, color=colour(index), linewidth=0.6, linestyle=":")
-    for axes, name in ((loss, "Training loss"), (accuracy, "Validation accuracy (%), nearest mean")):
+    for axes, name in (
+        (loss, "Training loss"),
+        (accuracy, "Validation accuracy (%), nearest mean"),
+    ):
         axes.set(xlabel="Epoch", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(axis="y", color="#e4e4e4")

@@ -10,7 +10,7 @@ from fslcli.errors import unknown
 from fslcli.report.statistics import estimate, holm
 
 PAIRINGS = ("auto", "first", "previous", "all")
-MOST_ROWS_FOR_ALL_PAIRS = 4
+MAX_ROWS_FOR_ALL_PAIRS = 4
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Outcome:
     """Each episode's, in percent."""
     series: str
     """Equal for results whose episodes are the same, as far as both go."""
+    features: str
+    """The fingerprint of the features file."""
 
 
 @dataclass(frozen=True)
@@ -66,19 +68,11 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Table:
+class Comparison:
     rows: list[Row]
     differences: list[Difference]
     title: str = ""
     notes: list[str] = field(default_factory=list)
-
-    def render(self, format: str = "table") -> str:
-        from fslcli.report.formats import render
-
-        return render(self, format)
-
-    def __str__(self) -> str:
-        return self.render()
 
 
 def varying_settings(rows: list[Row]) -> list[str]:
@@ -106,10 +100,25 @@ def _labelled(rows: list[Row]) -> list[Row]:
     return labelled
 
 
-def compare(outcomes: list[Outcome], against: str = "auto", title: str = "", notes: list[str] | None = None) -> Table:
+def _with_distinct_backbones(outcomes: list[Outcome]) -> list[Row]:
+    """Where one backbone name covers several features files, add the start of their fingerprints."""
+    files: dict[tuple[str, str], set[str]] = {}
+    for outcome in outcomes:
+        files.setdefault((outcome.row.backbone, outcome.row.dataset), set()).add(outcome.features)
+    return [
+        replace(outcome.row, backbone=f"{outcome.row.backbone} {outcome.features[:6]}")
+        if len(files[outcome.row.backbone, outcome.row.dataset]) > 1
+        else outcome.row
+        for outcome in outcomes
+    ]
+
+
+def compare(
+    outcomes: list[Outcome], against: str = "auto", title: str = "", notes: list[str] | None = None
+) -> Comparison:
     if against not in PAIRINGS:
         raise unknown("choice of pairs", against, PAIRINGS)
-    rows, notes = _labelled([outcome.row for outcome in outcomes]), list(notes or [])
+    rows, notes = _labelled(_with_distinct_backbones(outcomes)), list(notes or [])
     groups: dict[str, list[int]] = {}
     for position, outcome in enumerate(outcomes):
         groups.setdefault(outcome.series, []).append(position)
@@ -119,14 +128,20 @@ def compare(outcomes: list[Outcome], against: str = "auto", title: str = "", not
 
     differences = []
     for members in groups.values():
-        if against == "all" or (against == "auto" and len(members) <= MOST_ROWS_FOR_ALL_PAIRS):
+        if against == "all" or (against == "auto" and len(members) <= MAX_ROWS_FOR_ALL_PAIRS):
             pairs = list(combinations(members, 2))
         else:
-            pairs = list(pairwise(members)) if against == "previous" else [(members[0], each) for each in members[1:]]
+            pairs = (
+                list(pairwise(members))
+                if against == "previous"
+                else [(members[0], each) for each in members[1:]]
+            )
         for first, second in pairs:
             baseline, row = rows[first], rows[second]
             count = min(baseline.episodes, row.episodes)
-            gain = estimate(outcomes[second].accuracies[:count] - outcomes[first].accuracies[:count])
+            gain = estimate(
+                outcomes[second].accuracies[:count] - outcomes[first].accuracies[:count]
+            )
             differences.append(
                 Difference(
                     name(row, baseline),
@@ -143,13 +158,18 @@ def compare(outcomes: list[Outcome], against: str = "auto", title: str = "", not
                 )
             )
     corrected = iter(holm([each.p for each in differences if each.p is not None]))
-    differences = [each if each.p is None else replace(each, p_holm=next(corrected)) for each in differences]
+    differences = [
+        each if each.p is None else replace(each, p_holm=next(corrected)) for each in differences
+    ]
 
-    shapes = [(rows[members[0]].dataset, rows[members[0]].way, rows[members[0]].shot) for members in groups.values()]
+    shapes = [
+        (rows[members[0]].dataset, rows[members[0]].way, rows[members[0]].shot)
+        for members in groups.values()
+    ]
     notes += [
         f"Not all {way}-way {shot}-shot rows on {dataset} are paired: they come from different episodes. "
         "Use the same images, --seed, --queries and --split for all."
         for dataset, way, shot in dict.fromkeys(shapes)
         if shapes.count((dataset, way, shot)) > 1
     ]
-    return Table(rows, differences, title, notes)
+    return Comparison(rows, differences, title, notes)

@@ -14,7 +14,7 @@ MIX_COLOUR = "#e8c32e"
 
 @dataclass(frozen=True)
 class Cloud:
-    """Normalised features [sample, feature]."""
+    """Features [sample, feature]."""
 
     support: np.ndarray
     query: np.ndarray
@@ -22,17 +22,25 @@ class Cloud:
 
 
 def tsne(
-    clouds: Mapping[str, Cloud], support_classes: np.ndarray, query_classes: np.ndarray, names: Sequence[str]
+    clouds: Mapping[str, Cloud],
+    support_classes: np.ndarray,
+    query_classes: np.ndarray,
+    names: Sequence[str],
 ) -> Figure:
     from sklearn.manifold import TSNE
 
     figure, panels = new_figure(4.6 * len(clouds), 5.2, columns=len(clouds))
     for axes, (title, cloud) in zip(panels, clouds.items(), strict=True):
         points = np.concatenate([cloud.support, cloud.query, cloud.mixes])
-        plane = TSNE(perplexity=min(30, (len(points) - 1) / 3), random_state=0).fit_transform(points)
+        points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-12)
+        plane = TSNE(perplexity=min(30, (len(points) - 1) / 3), random_state=0).fit_transform(
+            points
+        )
         support, query, mixes = np.split(plane, np.cumsum([len(cloud.support), len(cloud.query)]))
         axes.scatter(*mixes.T, s=12, color=MIX_COLOUR, alpha=0.7, linewidth=0)
-        axes.scatter(*query.T, s=24, c=[colour(each) for each in query_classes], alpha=0.85, linewidth=0)
+        axes.scatter(
+            *query.T, s=24, c=[colour(each) for each in query_classes], alpha=0.85, linewidth=0
+        )
         axes.scatter(
             *support.T,
             s=130,
@@ -45,9 +53,13 @@ def tsne(
         axes.spines[:].set(visible=True, color="#cccccc")
 
     def key(name: str, shade: str, marker: str = "s", size: int = 7) -> Line2D:
-        return Line2D([], [], linestyle="", marker=marker, markersize=size, color=shade, label=label(name, 34))
+        return Line2D(
+            [], [], linestyle="", marker=marker, markersize=size, color=shade, label=label(name, 34)
+        )
 
-    keys = [key("support", "#555555", "*", 11), key("query", "#555555", "o", 5)] * bool(len(cloud.support))
+    keys = [key("support", "#555555", "*", 11), key("query", "#555555", "o", 5)] * bool(
+        len(cloud.support)
+    )
     keys += [key("hard mix", MIX_COLOUR, "o", 4)] * bool(len(cloud.mixes))
     keys += [key(name, colour(index)) for index, name in enumerate(names) if len(names) <= 10]
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
@@ -56,8 +68,16 @@ def tsne(
 
 def entropy(entropies: np.ndarray, kept: np.ndarray, threshold: float | None, ways: int) -> Figure:
     figure, [axes] = new_figure(6.4, 3.8)
-    names = [f"{name} ({count:,})" for name, count in (("kept", kept.sum()), ("dropped", (~kept).sum()))]
-    axes.hist([entropies[kept], entropies[~kept]], bins=70, stacked=True, color=[colour(0), "#bbbbbb"], label=names)
+    names = [
+        f"{name} ({count:,})" for name, count in (("kept", kept.sum()), ("dropped", (~kept).sum()))
+    ]
+    axes.hist(
+        [entropies[kept], entropies[~kept]],
+        bins=70,
+        stacked=True,
+        color=[colour(0), "#bbbbbb"],
+        label=names,
+    )
     if threshold is not None:
         axes.axvline(threshold, color=colour(1), label=f"threshold {threshold:g}")
     axes.axvline(np.log(ways), color="black", linestyle=":", label=f"uniform, ln {ways}")
@@ -77,7 +97,10 @@ def samples(names: Sequence[str], images: np.ndarray) -> Figure:
 
 
 def neighbours(
-    names: Sequence[str], images: Sequence[Sequence[np.ndarray]], captions: Sequence[Sequence[str]], each_end: int
+    names: Sequence[str],
+    images: Sequence[Sequence[np.ndarray]],
+    captions: Sequence[Sequence[str]],
+    each_end: int,
 ) -> Figure:
     """Each class's `images` are a support image, then the closest base images, then the farthest."""
     columns = len(images[0])
@@ -95,5 +118,10 @@ def neighbours(
             weight="normal" if column else "bold",
         )
         if row == 0 and column in (0, 1, 1 + each_end):
-            axes.set_title(("Novel class", "Closest base", "Farthest base")[role], color=shade, fontsize=10, loc="left")
+            axes.set_title(
+                ("Novel class", "Closest base", "Farthest base")[role],
+                color=shade,
+                fontsize=10,
+                loc="left",
+            )
     return figure

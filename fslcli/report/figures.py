@@ -11,7 +11,18 @@ from matplotlib.figure import Figure
 from fslcli.report.text import printable
 
 FORMATS = ("png", "svg", "pdf")
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#7f7f7f", "#6a3d9a", "#b2b200", "#000000")
+COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#56b4e9",
+    "#8c564b",
+    "#7f7f7f",
+    "#6a3d9a",
+    "#b2b200",
+    "#000000",
+)
 """The first five can be told apart with any colour blindness."""
 
 
@@ -26,7 +37,9 @@ def label(text: str, most: int = 48) -> str:
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[Figure, list[Any]]:
+def new_figure(
+    width: float, height: float, rows: int = 1, columns: int = 1
+) -> tuple[Figure, list[Any]]:
     """A figure outside pyplot, so that a notebook's state is untouched, and its axes in reading order."""
     figure = Figure((width, height), dpi=130, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
@@ -37,7 +50,10 @@ def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> 
 
 
 def save(figure: Figure, file: IO[bytes], format: str) -> None:
-    with warnings.catch_warnings(), matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
+    with (
+        warnings.catch_warnings(),
+        matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}),
+    ):
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(file, format=format, bbox_inches="tight")
 

@@ -6,15 +6,15 @@ from importlib.resources import files
 
 from fslcli.errors import unknown
 from fslcli.report import text
-from fslcli.report.comparison import Table
+from fslcli.report.comparison import Comparison
 from fslcli.report.text import Grid
 
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html", "paths")
 SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html"}
-_NUMERIC = frozenset({"way", "shot", "episodes", "accuracy %", "s/episode", "published", "points", "p", "p (Holm)"})
-COVERAGE = (
-    "Intervals are Student's 95% over episodes. They do not cover the choice of data set or the backbone's training."
+_NUMERIC = frozenset(
+    {"way", "shot", "episodes", "accuracy %", "s/episode", "published", "points", "p", "p (Holm)"}
 )
+COVERAGE = "Intervals are Student's 95% over episodes. They do not cover the choice of data set or the backbone's training."
 
 
 def _interval(mean: float, half: float | None, sign: str = "") -> str:
@@ -27,10 +27,12 @@ def _p(value: float | None) -> str:
 
 def _grid(title: str, records: list[dict[str, str]], shared: list[str]) -> Grid:
     headers = [header for header in records[0] if header not in shared]
-    return Grid(title, headers, [[record[header] for header in headers] for record in records], _NUMERIC)
+    return Grid(
+        title, headers, [[record[header] for header in headers] for record in records], _NUMERIC
+    )
 
 
-def grids(table: Table) -> list[Grid]:
+def grids(table: Comparison) -> list[Grid]:
     """Accuracies, then differences. What all rows share moves from the columns into the title."""
     published = any(row.published is not None for row in table.rows)
     records = [
@@ -44,7 +46,11 @@ def grids(table: Table) -> list[Grid]:
             "episodes": str(row.episodes),
             "accuracy %": _interval(row.accuracy, row.ci95),
             **(
-                {"published": "-" if row.published is None else f"{row.published:.2f}{'*' * bool(row.differs)}"}
+                {
+                    "published": "-"
+                    if row.published is None
+                    else f"{row.published:.2f}{'*' * bool(row.differs)}"
+                }
                 if published
                 else {}
             ),
@@ -81,16 +87,18 @@ def grids(table: Table) -> list[Grid]:
     return made
 
 
-def for_terminal(table: Table, width: int | None = None, colour: bool = False) -> str:
+def for_terminal(table: Comparison, width: int | None = None, colour: bool = False) -> str:
     notes = "".join(f"{text.printable(note)}\n" for note in table.notes)
-    return "\n".join(filter(None, [*(grid.for_terminal(width, colour) for grid in grids(table)), notes]))
+    return "\n".join(
+        filter(None, [*(grid.for_terminal(width, colour) for grid in grids(table)), notes])
+    )
 
 
-def _json(table: Table) -> str:
+def _json(table: Comparison) -> str:
     return json.dumps(asdict(table), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def _csv(table: Table) -> str:
+def _csv(table: Comparison) -> str:
     """One line a row, with its first paired difference."""
     columns = [name for name in asdict(table.rows[0]) if name != "settings"]
     paired = {
@@ -105,12 +113,17 @@ def _csv(table: Table) -> str:
         difference = next((each for each in table.differences if each.rows[0] == position), None)
         values = asdict(row) | {"differs": " ".join(row.differs)}
         lines.append(
-            text.csv_line([*map(values.get, columns), *(getattr(difference, name, None) for name in paired.values())])
+            text.csv_line(
+                [
+                    *map(values.get, columns),
+                    *(getattr(difference, name, None) for name in paired.values()),
+                ]
+            )
         )
     return "".join(lines)
 
 
-def _markdown(table: Table) -> str:
+def _markdown(table: Comparison) -> str:
     blocks = []
     for grid in grids(table):
         rule = ["---:" if header in grid.numeric else "---" for header in grid.headers]
@@ -120,12 +133,18 @@ def _markdown(table: Table) -> str:
     return "\n\n".join([*blocks, *map(text.markdown, table.notes)]) + "\n"
 
 
-def _latex(table: Table) -> str:
+def _latex(table: Comparison) -> str:
     lines = [r"% Needs \usepackage{booktabs}."]
     for position, grid in enumerate(grids(table)):
-        head, *body = (" & ".join(map(text.latex, row)) + r" \\" for row in [grid.headers, *grid.rows])
+        head, *body = (
+            " & ".join(map(text.latex, row)) + r" \\" for row in [grid.headers, *grid.rows]
+        )
         alignment = "".join("r" if header in grid.numeric else "l" for header in grid.headers)
-        lines += [r"\begin{table}[ht]", r"\centering\small", rf"\caption{{{text.latex(grid.title)}}}"]
+        lines += [
+            r"\begin{table}[ht]",
+            r"\centering\small",
+            rf"\caption{{{text.latex(grid.title)}}}",
+        ]
         lines += [
             rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
@@ -135,12 +154,16 @@ def _latex(table: Table) -> str:
             r"\bottomrule",
             r"\end{tabular}",
         ]
-        lines += [rf"\par\smallskip{{\footnotesize {text.latex(note)}\par}}" for note in table.notes if position == 0]
+        lines += [
+            rf"\par\smallskip{{\footnotesize {text.latex(note)}\par}}"
+            for note in table.notes
+            if position == 0
+        ]
         lines.append(r"\end{table}")
     return "\n".join(lines) + "\n"
 
 
-def _html(table: Table) -> str:
+def _html(table: Comparison) -> str:
     import jinja2
 
     from fslcli.report import charts
@@ -151,12 +174,14 @@ def _html(table: Table) -> str:
         figures["Paired differences with 95% intervals"] = charts.differences(table)
     if charts.swept_setting(table):
         figures["Accuracy over the swept setting"] = charts.sweep(table)
-    template = jinja2.Template(files("fslcli.report").joinpath("report.html").read_text("utf-8"), autoescape=True)
+    template = jinja2.Template(
+        files("fslcli.report").joinpath("report.html").read_text("utf-8"), autoescape=True
+    )
     images = {caption: as_data_url(figure) for caption, figure in figures.items()}
     return template.render(table=table, grids=grids(table), images=images, coverage=COVERAGE)
 
 
-def render(table: Table, format: str) -> str:
+def render(table: Comparison, format: str) -> str:
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     if format == "paths":

@@ -39,7 +39,9 @@ class Lines:
 
     def header(self) -> str:
         if self.format == "csv":
-            further = (f"{column}_{rank}" for rank in self.ranks for column in ("label", "probability"))
+            further = (
+                f"{column}_{rank}" for rank in self.ranks for column in ("label", "probability")
+            )
             return csv_line(["path", "label", "probability", "familiarity", *further])
         return f"{'label':{self.width}}  probability  path\n" if self.format == "table" else ""
 
@@ -54,13 +56,17 @@ class Lines:
         if self.format == "csv":
             return csv_line([*cells.values(), *(cell for pair in top[1:] for cell in pair)])
         if self.format == "jsonl":
-            ranked = {"top": [{"label": name, "probability": share} for name, share in top]} if self.ranks else {}
+            ranked = (
+                {"top": [{"label": name, "probability": share} for name, share in top]}
+                if self.ranks
+                else {}
+            )
             return json.dumps(cells | ranked) + "\n"
         share = f"{top[0][1]:.1%}" if prediction.label is not None else "-"
-        first = (
-            f"{printable(prediction.label or NONE_OF_THESE):{self.width}}  {share:>11}  {printable(prediction.path)}\n"
+        first = f"{printable(prediction.label or NONE_OF_THESE):{self.width}}  {share:>11}  {printable(prediction.path)}\n"
+        return first + "".join(
+            f"  {printable(name):{self.width - 2}}  {share:11.1%}\n" for name, share in top[1:]
         )
-        return first + "".join(f"  {printable(name):{self.width - 2}}  {share:11.1%}\n" for name, share in top[1:])
 
 
 class Tally:
@@ -81,9 +87,9 @@ class Tally:
         else:
             self.rejected_strangers += prediction.label is None
 
-    def describe(self) -> Iterator[str]:
+    def summary_lines(self) -> Iterator[str]:
         if self.confusions:
-            yield from quality.describe(quality.accuracy_of(self.confusions), "Accuracy")
+            yield from quality.summary_lines(quality.accuracy_of(self.confusions), "Accuracy")
         if strangers := len(self.familiarities) - self.confusions.total():
             yield f"{strangers:,} images are of classes it does not have; {self.rejected_strangers:,} were rejected."
         if strangers and self.confusions:

@@ -8,18 +8,26 @@ import numpy as np
 
 from fslcli.report.statistics import wilson
 
-MOST_LISTED = 8
+MAX_LISTED = 8
 SUSPECT_OWN, SUSPECT_OTHER = 0.1, 0.5
 """A held-out image looks mislabelled if its own class gets less than the first, and another more than the second."""
 
 
 def accuracy_of(confusions: Counter[tuple[str, str]]) -> dict[str, Any]:
     """From counts of (true, predicted) pairs."""
-    images, right = confusions.total(), sum(count for (true, said), count in confusions.items() if true == said)
+    images, right = (
+        confusions.total(),
+        sum(count for (true, said), count in confusions.items() if true == said),
+    )
     if not images:
         return {"images": 0, "confused": []}
     mistakes = [[*pair, count] for pair, count in confusions.most_common() if pair[0] != pair[1]]
-    return {"images": images, "accuracy": 100 * right / images, "interval": wilson(right, images), "confused": mistakes}
+    return {
+        "images": images,
+        "accuracy": 100 * right / images,
+        "interval": wilson(right, images),
+        "confused": mistakes,
+    }
 
 
 def assess(
@@ -41,7 +49,9 @@ def assess(
     for content, name, label in zip(hashes, names, labels, strict=True):
         copies.setdefault(content, []).append(f"{name} ({classes[label]})")
     return accuracy_of(
-        Counter((classes[true], classes[each]) for true, each in zip(labels[held], said, strict=True))
+        Counter(
+            (classes[true], classes[each]) for true, each in zip(labels[held], said, strict=True)
+        )
     ) | {
         "suspects": suspects,
         "duplicates": [each for each in copies.values() if len(each) > 1],
@@ -52,12 +62,12 @@ def assess(
 def _listing(title: str, lines: list[str]) -> Iterator[str]:
     if lines:
         yield title
-        yield from (f"  {line}" for line in lines[:MOST_LISTED])
-        if len(lines) > MOST_LISTED:
-            yield f"  and {len(lines) - MOST_LISTED:,} more"
+        yield from (f"  {line}" for line in lines[:MAX_LISTED])
+        if len(lines) > MAX_LISTED:
+            yield f"  and {len(lines) - MAX_LISTED:,} more"
 
 
-def describe(report: dict[str, Any], title: str = "Cross-validated accuracy") -> Iterator[str]:
+def summary_lines(report: dict[str, Any], title: str = "Cross-validated accuracy") -> Iterator[str]:
     if report["images"]:
         (low, high), images = report["interval"], report["images"]
         yield f"{title}: {report['accuracy']:.1f}% (95% interval {low:.1f} to {high:.1f}), on {images:,} images"
@@ -65,11 +75,18 @@ def describe(report: dict[str, Any], title: str = "Cross-validated accuracy") ->
     else:
         yield "No image was held out, so there is no accuracy and the probabilities are not calibrated."
         yield "Both need two images of a class, and the setting folds above 1."
-    yield from _listing("Confused:", [f"{true} taken for {said}: {count}" for true, said, count in report["confused"]])
     yield from _listing(
-        "Perhaps mislabelled:",
-        [f"{name} looks like {said} ({share:.0%})" for name, said, share in report.get("suspects", [])],
+        "Confused:",
+        [f"{true} taken for {said}: {count}" for true, said, count in report["confused"]],
     )
     yield from _listing(
-        "The same file under several classes:", [" = ".join(each) for each in report.get("duplicates", [])]
+        "Perhaps mislabelled:",
+        [
+            f"{name} looks like {said} ({share:.0%})"
+            for name, said, share in report.get("suspects", [])
+        ],
+    )
+    yield from _listing(
+        "The same file under several classes:",
+        [" = ".join(each) for each in report.get("duplicates", [])],
     )

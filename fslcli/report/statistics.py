@@ -17,7 +17,10 @@ class Estimate:
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    from scipy.special import stdtr, stdtrit  # scipy.stats has the same functions, and takes a second to import.
+    from scipy.special import (  # scipy.stats has the same functions, and takes a second to import.
+        stdtr,
+        stdtrit,
+    )
 
     count, mean = len(values), float(values.mean())
     if count < 2:
@@ -30,13 +33,20 @@ def estimate(values: np.ndarray) -> Estimate:
 def wilson(right: int, count: int) -> tuple[float, float]:
     """Wilson's 95% interval for an accuracy, in percent. Unlike Student's, it holds up when all are right."""
     squared = NormalDist().inv_cdf(0.975) ** 2
-    centre, half = right + squared / 2, (squared * (right * (count - right) / count + squared / 4)) ** 0.5
-    return max(0.0, 100 * (centre - half) / (count + squared)), min(100.0, 100 * (centre + half) / (count + squared))
+    centre, half = (
+        right + squared / 2,
+        (squared * (right * (count - right) / count + squared / 4)) ** 0.5,
+    )
+    return max(0.0, 100 * (centre - half) / (count + squared)), min(
+        100.0, 100 * (centre + half) / (count + squared)
+    )
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """Holm's correction, which bounds the chance of any false finding however the tests depend on each other."""
     order = np.argsort(p_values, kind="stable")
     corrected = np.empty(len(order))
-    corrected[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    corrected[order] = np.maximum.accumulate(
+        np.asarray(p_values)[order] * np.arange(len(order), 0, -1)
+    )
     return [min(1.0, value) for value in corrected.tolist()]

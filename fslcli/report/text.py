@@ -7,15 +7,29 @@ from dataclasses import dataclass
 from io import StringIO
 from typing import Any
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"} | {
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+} | {
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+    **{
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
+    },
 }
 
 
 def printable(text: str) -> str:
     """On one line, and with no character that a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text
+    )
 
 
 def latex(text: str) -> str:
@@ -28,7 +42,10 @@ def markdown(text: str) -> str:
 
 def csv_line(cells: Iterable[Any]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    guarded = (f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in cells)
+    guarded = (
+        f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+        for cell in cells
+    )
     buffer = StringIO()
     csv.writer(buffer).writerow(guarded)
     return buffer.getvalue().removesuffix("\r\n") + "\n"
@@ -60,7 +77,10 @@ class Grid:
         for header in self.headers:
             numeric = header in self.numeric
             table.add_column(
-                Text(printable(header)), justify="right" if numeric else "left", overflow="fold", no_wrap=numeric
+                Text(printable(header)),
+                justify="right" if numeric else "left",
+                overflow="fold",
+                no_wrap=numeric,
             )
         for row in self.rows:
             table.add_row(*(Text(printable(cell)) for cell in row))

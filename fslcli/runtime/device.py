@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fslcli.errors import UserError
-from fslcli.runtime import team
+from fslcli.runtime import distributed
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -24,9 +24,13 @@ class Runtime:
     def cuda(self) -> bool:
         return self.device.type == "cuda"
 
-    def describe(self) -> dict[str, str]:
+    def provenance(self) -> dict[str, str]:
         name = torch.cuda.get_device_name(self.device) if self.cuda else self.device.type
-        return {"device": name, "precision": str(self.dtype).removeprefix("torch."), "torch": str(torch.__version__)}
+        return {
+            "device": name,
+            "precision": str(self.dtype).removeprefix("torch."),
+            "torch": str(torch.__version__),
+        }
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:
@@ -52,14 +56,20 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     chosen = torch.device(device)
     if chosen.type == "cuda":
-        chosen = torch.device("cuda", team.local_rank() if chosen.index is None else chosen.index)
+        chosen = torch.device(
+            "cuda", distributed.local_rank() if chosen.index is None else chosen.index
+        )
         if chosen.index >= torch.cuda.device_count():
-            raise UserError(f"There is no {chosen}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+            raise UserError(
+                f"There is no {chosen}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+            )
         torch.cuda.set_device(chosen)
         torch.backends.cudnn.benchmark = True
         # cuDNN would otherwise round float32 inputs to TF32's ten bits.
         torch.backends.cudnn.allow_tf32 = False
-        fastest = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+        fastest = (
+            "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+        )
     else:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         fastest = "bfloat16" if native else "float32"

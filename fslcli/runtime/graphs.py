@@ -12,7 +12,7 @@ EAGER_CALLS = 3
 """Calls of each signature that run before its capture, so that cuDNN has chosen and lazy state exists."""
 
 
-class Replay:
+class CudaGraphStep:
     """Calls `step`, through one graph for each signature: the tensors' shapes and the other arguments' values.
 
     The step must keep whatever outlives it in tensors that were made beforehand and are changed in place.
@@ -51,6 +51,8 @@ class Replay:
         gc.collect()  # An earlier graph may lie in a dead cycle, and freeing it during a capture would end the capture.
         graph = torch.cuda.CUDAGraph()
         # The thread that prefetches images pins memory meanwhile, which the global mode forbids.
-        with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(
+            graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"
+        ):
             self.step(*inputs)
         return graph, inputs

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Protocol
 
-from fslcli.runtime import team
+from fslcli.runtime import distributed
 
 SECONDS_BETWEEN_LINES = 20
 
@@ -17,13 +17,17 @@ class Advance(Protocol):
 
 
 def note(message: str) -> None:
-    if team.leads():
+    if distributed.is_main():
         print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(
-    title: str, total: int | None, unit: str, done: int = 0, effort: Callable[[float], float] = float
+    title: str,
+    total: int | None,
+    unit: str,
+    done: int = 0,
+    effort: Callable[[float], float] = float,
 ) -> Iterator[Advance]:
     """A bar on a terminal, and a plain line now and then elsewhere. `done` counts work from an earlier run.
 
@@ -38,18 +42,32 @@ def progress(
         if rate:
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each")
         if rate and total:
-            left = (time.monotonic() - start) * (effort(total) - effort(position)) / (effort(position) - effort(done))
+            left = (
+                (time.monotonic() - start)
+                * (effort(total) - effort(position))
+                / (effort(position) - effort(done))
+            )
             parts.append(f"{timedelta(seconds=round(max(left, 0)))} left")
         return ", ".join(filter(None, [*parts, latest]))
 
     bar = None
-    if team.leads() and sys.stderr.isatty():
+    if distributed.is_main() and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
 
-        columns = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[summary]}", markup=False)
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            TextColumn("{task.fields[summary]}", markup=False),
+        )
         console = Console(stderr=True)
-        bar = Progress(columns[0], BarColumn(20), columns[1], console=console, transient=True, redirect_stdout=False)
+        bar = Progress(
+            columns[0],
+            BarColumn(20),
+            columns[1],
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
         task = bar.add_task(title, total=total, completed=done, summary=summary())
         bar.start()
 

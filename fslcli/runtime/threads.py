@@ -9,10 +9,12 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-CORES = min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+CORES = min(
+    32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+)
 
 
-def in_threads(work: Callable[[T], R], items: Iterable[T], workers: int = CORES) -> Iterator[R]:
+def thread_map(work: Callable[[T], R], items: Iterable[T], workers: int = CORES) -> Iterator[R]:
     """`map` that stays a little ahead of its reader. Pillow and NumPy work outside the GIL."""
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(workers) as pool:
@@ -24,16 +26,18 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], workers: int = CORES)
             yield pending.popleft().result()
 
 
-def side_by_side(work: Callable[[T], None], items: Iterable[T], lanes: int) -> None:
+def run_in_parallel(work: Callable[[T], None], items: Iterable[T], workers: int) -> None:
     """Do the work on several threads, which divide torch's own threads among them."""
-    if lanes == 1:
+    if workers == 1:
         for item in items:
             work(item)
         return
     import torch
 
     threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(lanes, initializer=torch.set_num_threads, initargs=(max(1, threads // lanes),))
+    pool = ThreadPoolExecutor(
+        workers, initializer=torch.set_num_threads, initargs=(max(1, threads // workers),)
+    )
     try:
         deque(pool.map(work, items), maxlen=0)
     finally:

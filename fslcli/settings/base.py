@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -88,7 +88,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not TOML in UTF-8: {error}.") from None
 
 
-def as_toml(settings: Settings) -> str:
+def as_toml(settings: Settings, hidden: Container[str] = ()) -> str:
     """Every value under its description, in a form that `--config` reads back."""
 
     def lines(model: Settings, prefix: str) -> Iterator[str]:
@@ -96,7 +96,7 @@ def as_toml(settings: Settings) -> str:
             value = getattr(model, name)
             if isinstance(value, Settings):
                 yield from lines(value, f"{prefix}{name}.")
-            else:
+            elif prefix + name not in hidden:
                 yield f"# {field.description}\n{prefix}{name} = {json.dumps(value, ensure_ascii=False)}\n"
 
     return "\n".join(lines(settings, ""))

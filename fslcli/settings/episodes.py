@@ -4,13 +4,15 @@ from typing import Literal
 
 from fslcli.settings.base import Settings, setting
 
-MAX_WAYS = 1000
+MAX_WAYS, MAX_SHOTS = 1000, 10_000
 
 
 class EpisodeSettings(Settings):
     way: int = setting(5, "Classes in an episode.", ge=2, le=MAX_WAYS)
-    shot: int = setting(5, "Support images a class.", ge=1, le=10_000)
-    queries: int = setting(15, "Query images a class; their mean if imbalance is set.", ge=1, le=10_000)
+    shot: int = setting(5, "Support images per class.", ge=1, le=MAX_SHOTS)
+    queries: int = setting(
+        15, "Query images a class; their mean if imbalance is set.", ge=1, le=10_000
+    )
     count: int = setting(600, "Number of episodes.", ge=1, le=10_000_000)
     split: Literal["val", "novel"] = setting("novel", "The classes that episodes are drawn from.")
     seed: int = setting(0, "Decides the episodes and every random choice within them.", ge=0)
@@ -34,5 +36,12 @@ def episode_flags(
     split: str | None = None,
     seed: int | None = None,
 ) -> dict[str, object]:
-    flags = {"way": way, "shot": shot, "queries": queries, "count": episodes, "split": split, "seed": seed}
+    flags = {
+        "way": way,
+        "shot": shot,
+        "queries": queries,
+        "count": episodes,
+        "split": split,
+        "seed": seed,
+    }
     return {f"episode.{name}": value for name, value in flags.items() if value is not None}

@@ -1,6 +1,6 @@
 """What a backbone is, and how images reach it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fslcli.settings.base import Settings, Several, setting
 
@@ -25,15 +25,29 @@ CHARACTER_SETS = ("glyphs", "digits", "omniglot")
 class BackboneSpec(Settings):
     """All that is needed, beside the weights, to turn an image into features."""
 
-    name: str = setting("resnet12", "resnet12, wrn28 (WRN-28-10), conv4 or a timm model.", pattern=r"^[\w.-]+$")
-    width: float = setting(1.0, "Multiplies the channel counts of resnet12, wrn28 and conv4.", gt=0, le=8)
-    dropout: bool = setting(True, "Apply the architecture's dropout and DropBlock in training mode.")
+    name: str = setting(
+        "resnet12", "resnet12, wrn28 (WRN-28-10), conv4 or a timm model.", pattern=r"^[\w.-]+$"
+    )
+    width: float = setting(
+        1.0, "Multiplies the channel counts of resnet12, wrn28 and conv4.", gt=0, le=8
+    )
+    dropout: bool = setting(
+        True, "Apply the architecture's dropout and DropBlock in training mode."
+    )
     size: int = setting(84, "Side of the network's input, in pixels.", ge=16, le=MAX_SIDE)
-    zoom: float = setting(1.0, "Images are resized to size x zoom, then centre-cropped to size.", ge=1, le=2)
+    zoom: float = setting(
+        1.0, "Images are resized to size x zoom, then centre-cropped to size.", ge=1, le=2
+    )
     fit: Literal["squash", "crop"] = setting("squash", "How an oblong image becomes square.")
-    mean: Several[float] = setting((0.5,) * 3, "Channel means, on a scale of 0 to 1.", min_length=3, max_length=3)
-    std: Several[float] = setting((0.25,) * 3, "Channel deviations, on the same scale.", min_length=3, max_length=3)
-    bgr: bool = setting(False, "The network expects blue first. Mean and std are in the network's order.")
+    mean: Several[float] = setting(
+        (0.5,) * 3, "Channel means, on a scale of 0 to 1.", min_length=3, max_length=3
+    )
+    std: Several[float] = setting(
+        (0.25,) * 3, "Channel deviations, on the same scale.", min_length=3, max_length=3
+    )
+    bgr: bool = setting(
+        False, "The network expects blue first. Mean and std are in the network's order."
+    )
 
     @property
     def side(self) -> int:
@@ -41,7 +55,7 @@ class BackboneSpec(Settings):
         return int(self.size * self.zoom)
 
 
-def published_input(dataset: str, s2m2: bool) -> dict[str, object]:
+def published_input(dataset: str, s2m2: bool) -> dict[str, Any]:
     """The input that the papers' backbones take: RFS, SKD and IER share one, and S2M2 has its own."""
     small = 32 if dataset in CIFAR_SETS else 28 if dataset in CHARACTER_SETS else None
     if s2m2:
@@ -53,7 +67,9 @@ class Augmentation(Settings):
     crop: Literal["shift", "resized"] = setting("shift", "Pad and crop, or a random resized crop.")
     pad: int = setting(4, "Largest shift, in pixels.", ge=0)
     fill: Literal["zeros", "border", "reflection"] = setting("zeros", "What a shift uncovers.")
-    jitter: float = setting(0.4, "Range of the brightness, contrast and saturation factors around 1.", ge=0, le=1)
+    jitter: float = setting(
+        0.4, "Range of the brightness, contrast and saturation factors around 1.", ge=0, le=1
+    )
     flip: bool = setting(True, "Mirror half of the images.")
 
 
@@ -65,7 +81,9 @@ def published_augmentation(dataset: str, size: int) -> dict[str, object]:
 
 class ExtractSettings(Settings):
     splits: Several[Split] = setting(SPLITS, "The splits to extract.", min_length=1)
-    views: int = setting(1, "Views averaged for an evaluated image: itself, its mirror, then shifts.", ge=1, le=10)
+    views: int = setting(
+        1, "Views averaged for an evaluated image: itself, its mirror, then shifts.", ge=1, le=10
+    )
     overlap: Literal["refuse", "drop", "allow"] = setting(
         "refuse", "What to do with evaluated classes that are also base classes of the backbone."
     )

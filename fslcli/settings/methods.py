@@ -10,6 +10,7 @@ from fslcli.settings.base import Settings, Several, group, setting
 from fslcli.settings.episodes import EpisodeSettings
 from fslcli.settings.images import Augmentation, published_augmentation
 
+MAX_SUPPORT_TEACHER_ROWS = 250
 FIRTH_GRID = (0, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
@@ -19,30 +20,35 @@ class Context:
 
     dataset: str
     pretrained_on: str
+    """Empty for a timm model, whose steps are costly and whose weights should not move far."""
     size: int
     way: int
     shot: int
     preset: str = "paper"
     fill: str | None = None
     """What a shift uncovered in pretraining, where that is known."""
+    is_support: bool = False
+    """The task is a user's support set, and not a data set's episodes."""
 
     @property
-    def outside_data(self) -> bool:
-        """A timm model: costly a step, and too good to be moved far."""
-        return not self.pretrained_on
-
-    @property
-    def fast(self) -> bool:
-        """The fast preset for our own architectures. A timm model has a yet shorter one."""
-        return self.preset == "fast" and not self.outside_data
+    def fast_own_network(self) -> bool:
+        """The fast preset applies, and the backbone is not a timm model, which has its own."""
+        return self.preset == "fast" and bool(self.pretrained_on)
 
 
 def firth_setting(default: float) -> Any:
-    return setting(default, "Firth's lambda: above 0 softens predictions, below 0 sharpens them.", gt=-1)
+    return setting(
+        default, "Firth's lambda: above 0 softens predictions, below 0 sharpens them.", gt=-1
+    )
 
 
 def frozen_setting() -> Any:
-    return setting(0.0, "Share of the backbone's layers, from the input, that are left as they are.", ge=0, lt=1)
+    return setting(
+        0.0,
+        "Share of the backbone's layers, from the input, that are left as they are.",
+        ge=0,
+        lt=1,
+    )
 
 
 class MethodSettings(Settings):
@@ -55,6 +61,7 @@ class MethodSettings(Settings):
 
     @property
     def transductive(self) -> bool:
+        """Whether these settings make a query's prediction depend on the other queries."""
         return False
 
     def cost(self, dimension: int) -> tuple[int, int]:
@@ -63,13 +70,26 @@ class MethodSettings(Settings):
         return (samples + way) * dimension, 100 * way * samples * min(samples, dimension)
 
 
+class CrossValidationSettings(Settings):
+    folds: int = setting(
+        5,
+        "Folds of the cross-validation that scores and calibrates the classifier; 0 for none.",
+        ge=0,
+        le=100,
+    )
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class AutoSettings(MethodSettings):
-    shares: Several[Share] = setting((0.4, 0.8), "The shares to try for each group of middle layers.", min_length=1)
+    shares: Several[Share] = setting(
+        (0.4, 0.8), "The shares to try for each group of middle layers.", min_length=1
+    )
     ridge: float = setting(0.3, "The penalty of the ridge regression that is tried.", gt=0)
-    shrinkages: Several[PositiveFloat] = setting((0.03, 0.5), "The shrinkages of the discriminants that are tried.")
+    shrinkages: Several[PositiveFloat] = setting(
+        (0.03, 0.5), "The shrinkages of the discriminants that are tried."
+    )
 
     def cost(self, dimension: int) -> tuple[int, int]:
         values, work = super().cost(dimension)
@@ -77,11 +97,15 @@ class AutoSettings(MethodSettings):
 
 
 class NcmSettings(MethodSettings):
-    centre: bool = setting(True, "Subtract the base split's mean feature, where there is a base split.")
+    centre: bool = setting(
+        True, "Subtract the base split's mean feature, where there is a base split."
+    )
 
 
 class LogisticSettings(MethodSettings):
-    l2: float = setting(1.0, "Weight of |W|^2 / 2 against the summed loss: 1 / C in scikit-learn.", gt=0)
+    l2: float = setting(
+        1.0, "Weight of |W|^2 / 2 against the summed loss: 1 / C in scikit-learn.", gt=0
+    )
     firth: float = firth_setting(0.0)
 
 
@@ -90,12 +114,12 @@ class TimSettings(MethodSettings):
     lr: float = setting(1e-4, "Learning rate.", gt=0)
     temperature: float = setting(15.0, "Multiplies the logits.", gt=0)
     support_weight: float = setting(0.1, "Weight of the support set's cross-entropy.", ge=0)
-    marginal_weight: float = setting(1.0, "Weight of the entropy of the mean prediction, which is raised.", ge=0)
-    conditional_weight: float = setting(0.1, "Weight of the queries' own entropies, which are lowered.", ge=0)
-
-    @property
-    def transductive(self) -> bool:
-        return True
+    marginal_weight: float = setting(
+        1.0, "Weight of the entropy of the mean prediction, which is raised.", ge=0
+    )
+    conditional_weight: float = setting(
+        0.1, "Weight of the queries' own entropies, which are lowered.", ge=0
+    )
 
     def cost(self, dimension: int) -> tuple[int, int]:
         values = self.episode.way * (self.episode.shot + self.episode.queries) * dimension
@@ -104,26 +128,43 @@ class TimSettings(MethodSettings):
 
 class Calibration(Settings):
     power: float = setting(0.5, "Signed power applied to support and query features.", gt=0)
-    neighbours: int = setting(2, "Base classes that lend their statistics to a support image.", ge=1)
+    neighbours: int = setting(
+        2, "Base classes that lend their statistics to a support image.", ge=1
+    )
     spread: float = setting(0.21, "Added to every entry of the borrowed covariance.", ge=0)
     samples: int = setting(750, "Features drawn for a class.", ge=0, le=100_000)
     firth: float = firth_setting(0.0)
 
 
+def _calibration_defaults(context: Context) -> dict[str, Any]:
+    """A support set has no base classes, so each class is sampled from its own statistics."""
+    if not context.is_support:
+        return {}
+    return {"dc.neighbours": 1, "dc.power": 1.0, "dc.samples": min(750, 30_000 // context.way)}
+
+
 class DcSettings(MethodSettings):
     dc: Calibration = group(Calibration)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return _calibration_defaults(context)
 
     def cost(self, dimension: int) -> tuple[int, int]:
         return super().cost(dimension)[0], self.episode.way * self.dc.samples * dimension * 4000
 
 
 class LinearProbing(Settings):
-    head: Literal["cosine", "mlp"] = setting("cosine", "mlp puts a square layer and a ReLU before the cosine layer.")
+    head: Literal["cosine", "mlp"] = setting(
+        "cosine", "mlp puts a square layer and a ReLU before the cosine layer."
+    )
     epochs: int = setting(300, "Passes over the support set.", ge=0, le=100_000)
     batch: int = setting(4, "Support images a step.", ge=1)
     lr: float = setting(0.01, "Learning rate.", gt=0)
     momentum: float = setting(0.9, "Momentum.", ge=0, lt=1)
-    dampening: float = setting(0.9, "Share of a gradient that is withheld from the momentum.", ge=0, lt=1)
+    dampening: float = setting(
+        0.9, "Share of a gradient that is withheld from the momentum.", ge=0, lt=1
+    )
     weight_decay: float = setting(0.001, "Weight decay.", ge=0)
     firth: float = firth_setting(0.0)
 
@@ -146,7 +187,15 @@ class FirthSettings(CosineSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         few = 0.3 if context.dataset == "cifar-fs" else 1.0
-        strength = few if context.way < 10 else 3.0 if context.way < 40 else 10.0 if context.way < 100 else 30.0
+        strength = (
+            few
+            if context.way < 10
+            else 3.0
+            if context.way < 40
+            else 10.0
+            if context.way < 100
+            else 30.0
+        )
         return super().defaults(context) | {"lp.firth": strength}
 
 
@@ -158,7 +207,8 @@ class FineTuning(Settings):
     firth: float = firth_setting(0.0)
     frozen_share: float = frozen_setting()
     batch_statistics: bool = setting(
-        False, "As in the authors' scripts, keep dropout on and normalise queries by their own batch: transductive."
+        False,
+        "As in the authors' scripts, keep dropout on and normalise queries by their own batch: transductive.",
     )
 
 
@@ -170,11 +220,14 @@ class LpftSettings(MethodSettings):
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
-        if context.fast:
-            return {"ft.epochs": 20, "ft.batch": 25, "ft.lr": 0.01, "ft.momentum": 0.9}
-        if context.preset == "fast":
-            return {"ft.epochs": 5, "ft.batch": 8, "ft.lr": 0.005, "ft.frozen_share": 0.75}
-        return {"ft.epochs": 50} if context.pretrained_on == "glyphs" else {}
+        schedule: dict[str, Any] = {}
+        if context.fast_own_network:
+            schedule = {"epochs": 20, "batch": 25, "lr": 0.01, "momentum": 0.9}
+        elif context.preset == "fast":
+            schedule = {"epochs": 5, "batch": 8, "lr": 0.005, "frozen_share": 0.75}
+        elif context.pretrained_on == "glyphs":
+            schedule = {"epochs": 50}
+        return {"ft": schedule} | _calibration_defaults(context)
 
     @property
     def transductive(self) -> bool:
@@ -194,7 +247,11 @@ class LpftfbSettings(LpftSettings):
 
 
 class Teaching(Settings):
-    rows: int = setting(125, "The support set is repeated to about this many rows. More make a sharper teacher.", ge=1)
+    rows: int = setting(
+        125,
+        "The support set is repeated to about this many rows. More make a sharper teacher.",
+        ge=1,
+    )
     firth: float = firth_setting(0.0)
 
 
@@ -210,11 +267,16 @@ class TeacherSettings(MethodSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         augmentation = published_augmentation(context.pretrained_on, context.size)
-        if context.fill:  # Black borders that the backbone has never seen cost the teacher several points.
+        if (
+            context.fill
+        ):  # Black borders that the backbone has never seen cost the teacher several points.
             augmentation["fill"] = context.fill
-        if context.fast:
+        if context.fast_own_network:
             augmentation |= {"pad": context.size // 16, "jitter": 0.0}
-        return {"teacher.rows": (50 if context.fast else 25) * max(context.way, 5), "augment": augmentation}
+        rows = (50 if context.fast_own_network else 25) * max(context.way, 5)
+        if context.is_support:
+            rows = min(25 * max(context.way, 5), MAX_SUPPORT_TEACHER_ROWS)
+        return {"teacher.rows": rows, "augment": augmentation}
 
 
 def _threshold(way: int) -> dict[str, Any]:
@@ -232,14 +294,18 @@ class LabelSettings(TeacherSettings):
 class Student(Settings):
     steps: int = setting(200, "Optimiser steps.", ge=0, le=100_000)
     base_batch: int = setting(125, "Base images a step.", ge=1)
-    support_batch: int = setting(125, "Support images a step: whole copies of the set, or part of a larger one.", ge=1)
+    support_batch: int = setting(
+        125, "Support images a step: whole copies of the set, or part of a larger one.", ge=1
+    )
     lr: float = setting(0.025, "Learning rate of the backbone.", gt=0)
     head_lr: float = setting(0.05, "Learning rate of the head.", gt=0)
     momentum: float = setting(0.9, "Momentum.", ge=0, lt=1)
     weight_decay: float = setting(5e-4, "Weight decay.", ge=0)
     decay: bool = setting(False, "Lower the rates linearly to 0.")
     temperature: float = setting(4.0, "Temperature of the distillation.", gt=0)
-    support_weight: float = setting(1.0, "Weight of the support images' cross-entropy: FeLMi's beta.", ge=0)
+    support_weight: float = setting(
+        1.0, "Weight of the support images' cross-entropy: FeLMi's beta.", ge=0
+    )
     from_teacher: bool = setting(False, "Start the head from the teacher, not at random.")
     frozen_share: float = frozen_setting()
 
@@ -253,9 +319,16 @@ class HallucinationSettings(TeacherSettings):
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
-        student: dict[str, Any] = {"steps": _STEPS.get(context.dataset, (200, 200))[context.shot > 1]}
-        if context.fast:
-            student = _SHORT | {"steps": 100, "base_batch": 25, "support_weight": 2.0, "frozen_share": 0.5}
+        student: dict[str, Any] = {
+            "steps": _STEPS.get(context.dataset, (200, 200))[context.shot > 1]
+        }
+        if context.fast_own_network:
+            student = _SHORT | {
+                "steps": 100,
+                "base_batch": 25,
+                "support_weight": 2.0,
+                "frozen_share": 0.5,
+            }
         elif context.preset == "fast":
             student = _SHORT | {"steps": 12, "base_batch": 16, "lr": 0.002, "frozen_share": 0.75}
         elif context.pretrained_on == "glyphs":
@@ -269,14 +342,22 @@ class Mixup(Settings):
     )
     count: int = setting(1000, "Mixes kept, of twice as many drawn: k.", ge=1, le=100_000)
     weight: float = setting(0.1, "Weight of the mixes' cross-entropy: gamma.", ge=0)
-    hard: bool = setting(True, "Keep the mixes of smallest margin under the teacher, not random ones.")
-    pairing: Literal["across", "within", "random"] = setting("across", "The classes of a novel-novel pair.")
+    hard: bool = setting(
+        True, "Keep the mixes of smallest margin under the teacher, not random ones."
+    )
+    pairing: Literal["across", "within", "random"] = setting(
+        "across", "The classes of a novel-novel pair."
+    )
     alpha: float = setting(0.5, "A novel-novel weight is Beta(alpha, alpha).", gt=0)
-    base_weight: Literal["uniform", "beta"] = setting("uniform", "The distribution of the base image's weight.")
+    base_weight: Literal["uniform", "beta"] = setting(
+        "uniform", "The distribution of the base image's weight."
+    )
     base_high: float = setting(0.2, "uniform: U(0, base_high).", ge=0, le=1)
     base_alpha: float = setting(1.0, "beta: Beta(base_alpha, base_alpha).", gt=0)
     anchors: int = setting(20, "Base images of lowest entropy that take part in mixes.", ge=1)
-    features: Literal["live", "frozen"] = setting("live", "Mix the student's features, or the pretrained ones.")
+    features: Literal["live", "frozen"] = setting(
+        "live", "Mix the student's features, or the pretrained ones."
+    )
 
 
 class FelmiSettings(HallucinationSettings):
@@ -286,12 +367,19 @@ class FelmiSettings(HallucinationSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         if context.shot == 1:
-            beta, gamma, alpha, count = 1.0, {"fc100": 16.0, "cifar-fs": 0.1}.get(context.dataset, 1.0), 1.0, 125
+            beta, gamma, alpha, count = (
+                1.0,
+                {"fc100": 16.0, "cifar-fs": 0.1}.get(context.dataset, 1.0),
+                1.0,
+                125,
+            )
         else:
-            beta, gamma, alpha, count = (1.0, 1.0, 1.0, 1000) if context.dataset == "fc100" else (0.5, 0.1, 0.5, 1000)
+            beta, gamma, alpha, count = (
+                (1.0, 1.0, 1.0, 1000) if context.dataset == "fc100" else (0.5, 0.1, 0.5, 1000)
+            )
         mixup = {"weight": gamma, "alpha": alpha, "count": count}
         defaults = super().defaults(context) | _threshold(context.way)
-        if context.fast:
+        if context.fast_own_network:
             return defaults | {"mixup": mixup | {"weight": 1.0, "anchors": 5}}
         if context.preset == "fast":
             mixup["anchors"] = 4

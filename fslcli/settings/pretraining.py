@@ -14,30 +14,52 @@ from fslcli.settings.images import (
     published_input,
 )
 
+MAX_SEED = 2**64 - 1
+"""The largest that torch takes."""
+
 
 class Distillation(Settings):
-    generations: int = setting(0, "Students trained after the first network, each taught by the one before.", ge=0)
+    generations: int = setting(
+        0, "Students trained after the first network, each taught by the one before.", ge=0
+    )
     weight: float = setting(0.5, "Share of distillation in a student's loss.", ge=0, le=1)
     temperature: float = setting(4.0, "Softens the teacher's and the student's logits.", gt=0)
 
 
 class PretrainSettings(Settings):
     recipe: Literal["ce", "skd", "ier", "s2m2"] = setting("ce", "The loss.")
-    seed: int = setting(0, "Decides the weights, batches and augmentation, and an unsplit folder's splits.", ge=0)
+    seed: int = setting(
+        0,
+        "Decides the weights, batches and augmentation, and an unsplit folder's splits.",
+        ge=0,
+        le=MAX_SEED,
+    )
     epochs: int = setting(100, "Passes over the base split, in each generation.", ge=1)
     epoch_images: int = setting(0, "Cut each epoch to this many images; 0 for all.", ge=0)
     batch: int = setting(64, "Images a step, over all processes.", ge=2)
-    optimizer: Literal["sgd", "adam", "muon"] = setting("sgd", "muon updates the convolutions and SGD the rest.")
+    optimizer: Literal["sgd", "adam", "muon"] = setting(
+        "sgd", "muon updates the convolutions and SGD the rest."
+    )
     lr: float = setting(0.05, "Highest learning rate.", gt=0)
-    muon_lr: float = setting(0.08, "Highest learning rate of muon, relative to a filter's norm.", gt=0)
+    muon_lr: float = setting(
+        0.08, "Highest learning rate of muon, relative to a filter's norm.", gt=0
+    )
     momentum: float = setting(0.9, "Momentum of SGD.", ge=0, lt=1)
     nesterov: bool = setting(False, "Use Nesterov's momentum.")
     weight_decay: float = setting(5e-4, "Weight decay.", ge=0)
-    schedule: Literal["steps", "triangle"] = setting("steps", "triangle rises over 15% of the run, then falls to 0.")
-    decay_after: Several[float] = setting((0.6, 0.8), "steps: shares of the run after which the rate falls tenfold.")
-    half_size_share: float = setting(0.0, "Share of the run, at its start, on images of half the side.", ge=0, lt=1)
+    schedule: Literal["steps", "triangle"] = setting(
+        "steps", "triangle rises over 15% of the run, then falls to 0."
+    )
+    decay_after: Several[float] = setting(
+        (0.6, 0.8), "steps: shares of the run after which the rate falls tenfold."
+    )
+    half_size_share: float = setting(
+        0.0, "Share of the run, at its start, on images of half the side.", ge=0, lt=1
+    )
     label_smoothing: float = setting(0.0, "Label smoothing of the class loss.", ge=0, lt=1)
-    val_episodes: int = setting(500, "Validation episodes scored after each epoch; 0 for none.", ge=0)
+    val_episodes: int = setting(
+        500, "Validation episodes scored after each epoch; 0 for none.", ge=0
+    )
     backbone: BackboneSpec = group(BackboneSpec)
     augment: Augmentation = group(Augmentation)
     distill: Distillation = group(Distillation)
@@ -50,17 +72,23 @@ class CeSettings(PretrainSettings):
 
 
 class SkdSettings(PretrainSettings):
-    turn_weight: float = setting(2.0, "Weight of the loss for telling the quarter turns apart.", ge=0)
+    turn_weight: float = setting(
+        2.0, "Weight of the loss for telling the quarter turns apart.", ge=0
+    )
 
 
 class IerSettings(PretrainSettings):
     negatives: int = setting(6400, "Memory rows that each view is contrasted with.", ge=1)
-    memory_momentum: float = setting(0.99, "Share of a memory row that an update keeps.", ge=0, le=1)
+    memory_momentum: float = setting(
+        0.99, "Share of a memory row that an update keeps.", ge=0, le=1
+    )
     contrast_temperature: float = setting(1.0, "Temperature of the contrastive term.", gt=0)
 
 
 class S2m2Settings(PretrainSettings):
-    mixup_share: float = setting(0.2, "Share of the epochs, at the end, that add manifold mixup.", ge=0, le=1)
+    mixup_share: float = setting(
+        0.2, "Share of the epochs, at the end, that add manifold mixup.", ge=0, le=1
+    )
     mixup_batch: int = setting(256, "Images a step in those epochs.", ge=4)
 
 
@@ -90,7 +118,11 @@ _GLYPHS = _FAST | {"epochs": 4, "batch": 64, "half_size_share": 0.0, "backbone.n
 
 def _published(recipe: str, dataset: str) -> dict[str, Any]:
     if recipe == "ce":
-        return {"epochs": 60, "decay_after": (30 / 60, 40 / 60, 50 / 60)} if dataset == "tiered" else {}
+        return (
+            {"epochs": 60, "decay_after": (30 / 60, 40 / 60, 50 / 60)}
+            if dataset == "tiered"
+            else {}
+        )
     if recipe == "s2m2":
         first, second = {"tiered": (100, 50), "cub": (200, 100)}.get(dataset, (400, 100))
         return {
@@ -104,13 +136,23 @@ def _published(recipe: str, dataset: str) -> dict[str, Any]:
             "backbone.name": "wrn28",
             "augment.crop": "resized",
         }
-    return {"epochs": 65, "decay_after": (60 / 65,), "batch": 64 if recipe == "skd" or dataset in CIFAR_SETS else 32}
+    return {
+        "epochs": 65,
+        "decay_after": (60 / 65,),
+        "batch": 64 if recipe == "skd" or dataset in CIFAR_SETS else 32,
+    }
 
 
 def _fast(recipe: str, dataset: str, given: Overrides) -> dict[str, Any]:
-    turned = recipe == "ce" and dataset not in CHARACTER_SETS  # Omniglot's turns are classes already.
+    turned = (
+        recipe == "ce" and dataset not in CHARACTER_SETS
+    )  # Omniglot's turns are classes already.
     narrow = given.get("backbone.name") != "conv4"
-    return _FAST | ({"turn_share": 0.5} if turned else {}) | ({"backbone.width": 0.5} if narrow else {})
+    return (
+        _FAST
+        | ({"turn_share": 0.5} if turned else {})
+        | ({"backbone.width": 0.5} if narrow else {})
+    )
 
 
 def resolve_pretraining(dataset: str, preset: str, overrides: Overrides) -> PretrainSettings:
@@ -123,14 +165,20 @@ def resolve_pretraining(dataset: str, preset: str, overrides: Overrides) -> Pret
     layers = [
         {"backbone": published_input(dataset, s2m2=recipe == "s2m2")},
         _published(recipe, dataset),
-        _GLYPHS if dataset == "glyphs" else _fast(recipe, dataset, given) if preset == "fast" else {},
+        _GLYPHS
+        if dataset == "glyphs"
+        else _fast(recipe, dataset, given)
+        if preset == "fast"
+        else {},
     ]
     backbone = build(MODELS[recipe], *layers, given, owner=recipe).backbone
     if backbone.name not in ARCHITECTURES:
         raise unknown("architecture to pretrain", backbone.name, ARCHITECTURES)
     if backbone.size < 32:  # Four poolings need 16 pixels.
         layers.append({"half_size_share": 0.0})
-    settings = build(MODELS[recipe], *layers, {"augment": published_augmentation(dataset, backbone.size)}, given)
+    settings = build(
+        MODELS[recipe], *layers, {"augment": published_augmentation(dataset, backbone.size)}, given
+    )
     if settings.half_size_share and backbone.size < 32:
         raise UserError("half_size_share needs backbone.size of 32 or more.")
     return settings

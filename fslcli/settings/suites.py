@@ -32,7 +32,9 @@ class Suite(Settings):
 
 
 def builtin_suites() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(files("fslcli") / "suites")).glob("*.toml"))}
+    return {
+        path.stem: path for path in sorted(Path(str(files("fslcli") / "suites")).glob("*.toml"))
+    }
 
 
 def suite_path(name: str | Path) -> Path:
@@ -48,4 +50,6 @@ def load_suite(name: str | Path) -> Suite:
         return Suite.model_validate(read_toml(path))
     except ValidationError as error:
         problem = error.errors()[0]
-        raise UserError(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+        raise UserError(
+            f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+        ) from None

@@ -1,1 +1,1 @@
-"""One module a stage: read files, run the maths, write a file."""
+"""One module for each command. None imports another."""

@@ -1,32 +1,60 @@
-"""`fsl benchmark`: results to a table, running whatever cells of a grid or suite are lacking."""
+"""`fsl benchmark`: a table of results. Rows that are not cached are run first."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from fslcli.errors import UserError, unknown
-from fslcli.methods import METHODS
-from fslcli.report.comparison import PAIRINGS, Outcome, Table, compare
+from fslcli.pipeline.cells import Cell, Choices, cells_of, suite_of
+from fslcli.pipeline.inputs import InputFlags, Inputs
+from fslcli.pipeline.published import departure_notes, with_published
+from fslcli.pipeline.results import results_for
+from fslcli.pipeline.rows import outcome_of, workspace_results
+from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
+from fslcli.pipeline.settings import Config, inherited_settings, resolve_method
+from fslcli.pipeline.sources import SOURCE_KINDS
+from fslcli.report.comparison import PAIRINGS, Outcome, compare
 from fslcli.report.formats import FORMATS, SUFFIXES
-from fslcli.runtime import team
+from fslcli.report.table import Table
+from fslcli.runtime import distributed
 from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.episodes import episode_flags
-from fslcli.settings.methods import MethodSettings
 from fslcli.settings.suites import Suite
-from fslcli.stages.adapt import SOURCE_KINDS, results_for, settings_for
-from fslcli.stages.cells import Cell, Choices, cells_of, plan_of
-from fslcli.stages.extract_features import Data, features_for
-from fslcli.stages.lineage import dataset_name, find_source, made_from, only, roots
-from fslcli.stages.outcomes import outcome_of, tell_backbones_apart, with_published
-from fslcli.stages.run import PathLike, Run, RunOptions
 from fslcli.store.documents import check_document, writing_document
-from fslcli.store.hdf5 import File
+from fslcli.store.kinds import FeaturesFile, ResultsFile, open_file
 
 
-def listed(values: Any) -> list[Any]:
-    """None, one value or several, as a list."""
-    return [] if values is None else list(values) if isinstance(values, list | tuple | range) else [values]
+@dataclass(frozen=True)
+class RowFlags:
+    """The flags that say which rows to run."""
+
+    methods: list[str]
+    suite: PathLike | None
+    ways: list[int]
+    shots: list[int]
+    grid: Choices
+    tune: Choices
+    preset: str
+    overrides: dict[str, Any]
+
+    @property
+    def asks_for_rows(self) -> bool:
+        return any(
+            [self.methods, self.suite, self.ways, self.shots, self.grid, self.tune, self.overrides]
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    suite: Suite
+    preset: str
+    finished: list[ResultsFile]
+    inputs: list[Inputs]
+    cells: list[Cell]
+    """Each is run on each of `inputs`."""
+
+    def config(self, inputs: Inputs, cell: Cell, more: Overrides | None = None) -> Config:
+        return resolve_method(inputs, cell.method, self.preset, {**cell.overrides, **(more or {})})
 
 
 def benchmark(
@@ -52,116 +80,141 @@ def benchmark(
     format: str | None = None,
     **options: Unpack[RunOptions],
 ) -> Table:
-    """Accuracies and paired differences. `output` gets the table in `format`, or in the one its suffix names.
+    """Accuracies and paired differences.
 
-    `grid` gives a row for every combination of its values. `tune` chooses among its values on the validation classes.
+    `grid` gives a row for every combination of its values, and `tune` chooses among its values on
+    the validation classes. `output` gets the table in `format`, or in the one its suffix names.
     """
     run = Run.of(**options)
-    for what, value, known in (("format", format, FORMATS), ("choice of pairs", against, PAIRINGS)):
-        if value and value not in known:
-            raise unknown(what, value, known)
+    if format and format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if against and against not in PAIRINGS:
+        raise unknown("choice of pairs", against, PAIRINGS)
     if run.output:
         check_document(run.workspace, run.output)
-    files = [File(path, *SOURCE_KINDS, "results") for path in dict.fromkeys(listed(sources))]
-    results = [file for file in files if file.kind == "results"]
-    starts = [file for file in files if file.kind != "results"]
-    given = with_flags(settings, episode_flags(None, None, queries, episodes, split, seed))
-    plan = plan_of(suite, listed(method))
-    outcomes, notes = [outcome_of(file) for file in results], [plan.note] * bool(plan.note)
+    overrides = with_flags(settings, episode_flags(None, None, queries, episodes, split, seed))
+    rows = RowFlags(
+        as_list(method),
+        suite,
+        as_list(way),
+        as_list(shot),
+        grid or {},
+        tune or {},
+        preset,
+        overrides,
+    )
+    flags = InputFlags(as_list(sources), backbone, dataset, data, download)
+    plan = _plan(replace(run, output=None), flags, rows)
 
-    if starts or method or suite or way or shot or grid or tune or given:
-        if results and not starts:
-            if not (method or suite):
-                raise UserError(
-                    "Results are finished, so settings cannot apply to them. Add --method to run more rows."
-                )
-            starts = [run.workspace.input_of(results[0], "features")]
-            shared = {key: value for key, value in results[0].settings.items() if key.startswith("episode.")}
-            given = shared | given
-        cells = cells_of(plan, listed(way), listed(shot), given, grid or {}, tune or {})
-        for cell in cells:  # Find mistakes before any long work.
-            for candidate in cell.candidates:
-                settings_for(cell.method, None, None, preset, cell.given | candidate)
-        for start in starts or [find_source(run, None, dataset, backbone, *SOURCE_KINDS)]:
-            features = features_for(run, start, Data(dataset, data, download), named=bool(starts))
-            for cell in cells:
-                file, outcome = _run_cell(replace(run, output=None), start, features, cell, preset, notes)
-                results.append(file)
-                outcomes.append(with_published(outcome, file, plan, cell.entry, cell.changed or preset != "paper"))
-    elif not results:
-        results = workspace_results(run, dataset, backbone)
-        outcomes = [outcome_of(file) for file in results]
+    finished = plan.finished
+    if not (finished or plan.inputs):
+        finished = workspace_results(run.workspace, dataset, backbone)
+    outcomes = [outcome_of(run.workspace, results) for results in finished]
+    notes = [plan.suite.note] if plan.suite.note else []
+    for inputs in plan.inputs:
+        features = inputs.features()
+        outcomes += [_run_cell(plan, inputs, features, cell, notes) for cell in plan.cells]
 
-    outcomes = tell_backbones_apart(outcomes, results)
-    table = compare(outcomes, against or plan.against, plan.title, notes + _departures(plan, outcomes))
-    if run.output and team.leads():
+    notes += departure_notes(plan.suite, outcomes)
+    table = Table(**vars(compare(outcomes, against or plan.suite.against, plan.suite.title, notes)))
+    if run.output and distributed.is_main():
         with writing_document(run.workspace, run.output) as draft:
-            draft.write_text(table.render(format or SUFFIXES.get(run.output.suffix.lower(), "table")), "utf-8")
+            draft.write_text(
+                table.render(format or SUFFIXES.get(run.output.suffix.lower(), "table")), "utf-8"
+            )
     return table
 
 
-def _spelled(values: dict[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in values.items())
+def show_config(run: Run, flags: InputFlags, rows: RowFlags) -> str:
+    plan, sections = _plan(run, flags, rows, for_config=True), []
+    for inputs in plan.inputs:
+        for cell in plan.cells:
+            heading = f"## {cell.entry.label or cell.method}\n"
+            if cell.candidates:
+                heading += f"## --tune will choose {', '.join(cell.candidates[0])}.\n"
+            sections.append(heading + plan.config(inputs, cell).to_toml())
+    return "\n".join(sections)
 
 
-def _run_cell(run: Run, start: File, features: File, cell: Cell, preset: str, notes: list[str]) -> tuple[File, Outcome]:
-    labels = start if start.kind == "labels" else None
+def _plan(run: Run, flags: InputFlags, rows: RowFlags, for_config: bool = False) -> Plan:
+    """Find the inputs and check every row's settings, so that no mistake waits for long work."""
+    files = [open_file(path, *SOURCE_KINDS, "results") for path in dict.fromkeys(flags.paths)]
+    finished = [file for file in files if isinstance(file, ResultsFile)]
+    starts = [file.path for file in files if not isinstance(file, ResultsFile)]
+    suite, overrides = suite_of(rows.suite, rows.methods), rows.overrides
+    if not (starts or rows.asks_for_rows or for_config):
+        return Plan(suite, rows.preset, finished, [], [])
 
-    def resolved(values: dict[str, Any], labels: File | None) -> MethodSettings:
-        return settings_for(cell.method, features, labels, preset, cell.given | values)
+    if finished and not starts:  # More rows are run on the episodes of the first results.
+        if not (rows.methods or rows.suite):
+            raise UserError(
+                "These results are finished, so no setting can apply. Add --method to run more rows."
+            )
+        starts = [run.workspace.input_of(finished[0], "features", FeaturesFile).path]
+        episodes = {
+            key: value for key, value in finished[0].settings.items() if key.startswith("episode.")
+        }
+        overrides = episodes | overrides
+    cells = cells_of(suite, rows.ways, rows.shots, overrides, rows.grid, rows.tune)
+    each_start = [replace(flags, paths=[path]) for path in starts] or [flags]
+    plan = Plan(
+        suite,
+        rows.preset,
+        finished,
+        [start.find(run, required=not for_config) for start in each_start],
+        cells,
+    )
 
-    best = cell.candidates[0]
-    if best:
-        shape = {f"episode.{key}": value for key, value in resolved({}, labels).episode} | {"episode.split": "val"}
-        scores = [
-            outcome_of(results_for(run, features, cell.method, resolved(candidate | shape, None))).row.accuracy
-            for candidate in cell.candidates
-        ]
-        best = cell.candidates[scores.index(max(scores))]
-        notes.append(
-            f"{cell.method}, {shape['episode.way']}-way {shape['episode.shot']}-shot: {_spelled(best)} was the best of "
-            f"{len(scores)} on the validation classes ({max(scores):.2f}%; the worst {min(scores):.2f}%)."
+    for inputs in plan.inputs:
+        if inputs.is_support:
+            raise UserError(
+                "These labels belong to a support set, which has no episodes. Give them to `fsl adapt`."
+            )
+        for cell in cells:
+            if plan.config(inputs, cell).settings.episode.split == "val" and cell.candidates:
+                raise UserError(
+                    "--tune chooses on the validation classes, so its result on them would be too "
+                    "high. Leave out --split val, or use --grid to see every value there."
+                )
+            for candidate in cell.candidates:
+                plan.config(inputs, cell, candidate)
+    return plan
+
+
+def _run_cell(
+    plan: Plan, inputs: Inputs, features: FeaturesFile, cell: Cell, notes: list[str]
+) -> Outcome:
+    best = _tune(plan, inputs, features, cell, notes) if cell.candidates else {}
+    results = results_for(inputs.run, features, plan.config(inputs, cell, best), inputs.labels)
+    label = ""  # `compare` then names the row after whatever tells it from the others.
+    if cell.entry.label or best:
+        label = f"{cell.entry.label or cell.method} {_assignments(cell.grid_point | best)}".strip()
+    outcome = outcome_of(inputs.run.workspace, results, label)
+    return with_published(inputs.run, outcome, results, features, plan.suite, cell.entry)
+
+
+def _tune(
+    plan: Plan, inputs: Inputs, features: FeaturesFile, cell: Cell, notes: list[str]
+) -> dict[str, Any]:
+    """The candidate that does best on the validation classes. A note for the table says which."""
+    run, config = inputs.run, plan.config(inputs, cell)
+    # A labels file is for other episodes, but the teachers here should be fitted as its own were.
+    overrides = (
+        inherited_settings(inputs, config.method) | cell.overrides | {"episode.split": "val"}
+    )
+    scores = []
+    for candidate in cell.candidates:
+        tried = resolve_method(
+            Inputs(run, features), cell.method, plan.preset, overrides | candidate
         )
-    file = results_for(run, features, cell.method, resolved(best, labels), labels)
-    # Without a label, a row is named later after whatever tells it from the others.
-    label = (
-        f"{cell.entry.label or cell.method} {_spelled(cell.point | best)}".strip() if cell.entry.label or best else ""
+        scores.append(float(results_for(run, features, tried).accuracies().mean()))
+    best, episode = cell.candidates[scores.index(max(scores))], config.settings.episode
+    notes.append(
+        f"{cell.method}, {episode.way}-way {episode.shot}-shot: {_assignments(best)} was the best of "
+        f"{len(scores)} on the validation classes ({max(scores):.2f}%; the worst {min(scores):.2f}%)."
     )
-    return file, outcome_of(file, label)
+    return best
 
 
-def _departures(plan: Suite, outcomes: list[Outcome]) -> list[str]:
-    marked: dict[str | None, dict[str, None]] = {}
-    for row in (each.row for each in outcomes if each.row.differs):
-        marked.setdefault(row.published_for, {}).update(dict.fromkeys(row.differs))
-    return [
-        f"* Published for {column} with {plan.backbone} ({plan.recipe}). This run differs in: {', '.join(differs)}."
-        for column, differs in marked.items()
-    ]
-
-
-def workspace_results(run: Run, dataset: PathLike | None, backbone: str | None) -> list[File]:
-    """The results of the workspace's one fitting lineage; of those that differ only in length, the longest."""
-    features, results = run.workspace.files("features"), run.workspace.files("results")
-    if dataset:
-        name = dataset_name(dataset, results)
-        results = [file for file in results if file.about["dataset"] == name]
-
-    def below(root: File) -> list[File]:
-        return made_from(results, "features", root, *made_from(features, "backbone", root))
-
-    named = (
-        [File(backbone, "backbone")]
-        if backbone and Path(backbone).is_file()
-        else roots(run.workspace, dataset, backbone)
-    )
-    if not (fitting := [root for root in named if below(root)]):
-        raise UserError(f"{run.workspace.root} holds no fitting results. Run `fsl adapt` first, or give --method.")
-    found = below(only(fitting, "lineages", "Name results as arguments, or narrow them with --dataset or --backbone"))
-    longest = {file.series: file for file in sorted(found, key=lambda file: file.settings["episode.count"])}
-
-    def place(file: File) -> tuple[Any, ...]:
-        shape = (file.settings[f"episode.{key}"] for key in ("split", "way", "shot"))
-        return file.about["dataset"], *shape, list(METHODS).index(file.about["method"])
-
-    return sorted(longest.values(), key=place)
+def _assignments(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())

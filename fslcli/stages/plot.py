@@ -1,27 +1,40 @@
-"""`fsl plot`: a figure from any of our files."""
+"""`fsl plot`: draw a figure from any of our files."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fslcli.errors import UserError, unknown
-from fslcli.methods import METHODS
+from fslcli.methods import METHODS, canonical_name
+from fslcli.pipeline.features import images_of
+from fslcli.pipeline.results import evaluation_of
+from fslcli.pipeline.rows import outcome_of, workspace_results
+from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
+from fslcli.pipeline.soft_labels import soft_labels
+from fslcli.pipeline.sources import the_only
 from fslcli.report import charts, episode_plots, figures
-from fslcli.report.comparison import Table, compare
+from fslcli.report.comparison import Comparison, compare
 from fslcli.report.episode_plots import Cloud
-from fslcli.stages.benchmark import listed, workspace_results
-from fslcli.stages.lineage import only
-from fslcli.stages.outcomes import outcome_of, tell_backbones_apart
-from fslcli.stages.run import PathLike, Run, RunOptions
-from fslcli.store import backbones
+from fslcli.runtime.progress import progress
 from fslcli.store.documents import check_document, writing_document
-from fslcli.store.features import FeatureSplit
-from fslcli.store.hdf5 import File, digest
+from fslcli.store.file import digest
+from fslcli.store.kinds import (
+    FILE_CLASSES,
+    BackboneFile,
+    ClassifierFile,
+    FeaturesFile,
+    ImagesFile,
+    LabelsFile,
+    ResultsFile,
+    open_file,
+)
 
-MOST_MIXES, MOST_CLASSES, EACH_END = 200, 10, 3
+MAX_CLASSES, IMAGES_PER_CLASS, POINTS_PER_CLASS = 10, 10, 60
+NEIGHBOURS = 3
+"""How many of a class's closest base images are shown, and how many of its farthest."""
 
 
 def plot(
@@ -35,165 +48,169 @@ def plot(
     run = Run.of(**options)
     if kind and kind not in PLOTS:
         raise unknown("kind of plot", kind, PLOTS)
-    opened = [File(path, *(PLOTS[kind][1] if kind else ())) for path in listed(files)] or _from_workspace(run, kind)
-    kind = kind or _default_kind(opened)
-    draw, kinds, several = PLOTS[kind]
-    if any(file.kind not in kinds for file in opened) or (len(opened) > 1 and not several):
+    opened = [open_file(path, *(PLOTS[kind].file_kinds if kind else ())) for path in as_list(files)]
+    opened = opened or _from_workspace(run, kind)
+    kind = kind or _default_kind(run, opened)
+    draw, file_kinds, takes_several = PLOTS[kind]
+    if any(file.kind not in file_kinds for file in opened) or (
+        len(opened) > 1 and not takes_several
+    ):
+        count, plural = ("", "s") if takes_several else ("one ", "")
         raise UserError(
-            f"A {kind} plot takes {'' if several else 'one file of '}{' or '.join(kinds)}. Name the file to draw."
+            f"A {kind} plot takes {count}{' or '.join(file_kinds)} file{plural}. Name what to draw."
         )
     name = f"plot-{kind}-{digest([file.fingerprint for file in opened], episode)[:12]}.png"
     output = run.output or run.workspace.root / name
     if (format := output.suffix.lower().removeprefix(".")) not in figures.FORMATS:
         raise UserError(f"-o {output} should end in .png, .svg or .pdf.")
     check_document(run.workspace, output)
-    figure = draw(run.inner, opened, episode)
+    figure = draw(run.for_inputs, opened, episode)
     with writing_document(run.workspace, output) as draft, draft.open("wb") as file:
         figures.save(figure, file, format)
     return output
 
 
-def _from_workspace(run: Run, kind: str | None) -> list[File]:
-    if kind and "results" not in PLOTS[kind][1]:
-        if not (found := run.workspace.files(PLOTS[kind][1][-1])):
-            raise UserError(f"{run.workspace.root} holds no {PLOTS[kind][1][-1]} file to draw.")
-        return [only(found, "files", "Name one as the argument")]
-    return workspace_results(run, None, None)
+def _from_workspace(run: Run, kind: str | None) -> list[Any]:
+    if not kind or "results" in PLOTS[kind].file_kinds:
+        return workspace_results(run.workspace)
+    file_kind = PLOTS[kind].file_kinds[-1]
+    if not (found := run.workspace.files(FILE_CLASSES[file_kind])):
+        raise UserError(f"{run.workspace.root} holds no {file_kind} file to draw.")
+    return [the_only(found, f"{file_kind} files", "Name one as the argument")]
 
 
-def _default_kind(files: list[File]) -> str:
-    if files[0].kind == "results" and len(files) > 1:
-        table = _table(files)
-        return "sweep" if charts.swept_setting(table) else "differences" if table.differences else "accuracy"
-    return next(kind for kind, (_, kinds, _) in PLOTS.items() if files[0].kind in kinds)
+def _default_kind(run: Run, files: list[Any]) -> str:
+    if len(files) > 1 and all(file.kind == "results" for file in files):
+        comparison = _compare(run, files)
+        if charts.swept_setting(comparison):
+            return "sweep"
+        return "differences" if comparison.differences else "accuracy"
+    return next(kind for kind, plot in PLOTS.items() if files[0].kind in plot.file_kinds)
 
 
-def _table(files: list[File]) -> Table:
-    return compare(tell_backbones_apart([outcome_of(file) for file in files], files))
+def _compare(run: Run, files: list[ResultsFile]) -> Comparison:
+    return compare([outcome_of(run.workspace, file) for file in files])
 
 
-def _training(run: Run, files: list[File], episode: int) -> Figure:
-    for file in files:
+def _training(run: Run, files: list[BackboneFile], episode: int) -> Figure:
+    names, curves = [f"{file.info.recipe}, {file.info.title}" for file in files], {}
+    for name, file in zip(names, files, strict=True):
         if "curve/loss" not in file.shapes:
-            raise UserError(f"{file.path} was not trained by `fsl pretrain`, so it has no training curve.")
-    names = [f"{file.about['recipe']}, {backbones.title(file)}" for file in files]
-    names = [
-        f"{name} {file.key[:6]}" if names.count(name) > 1 else name for name, file in zip(names, files, strict=True)
-    ]
-    return charts.training({name: file.read_group("curve") for name, file in zip(names, files, strict=True)})
+            raise UserError(
+                f"{file.path} was not trained by `fsl pretrain`, so it has no training curve."
+            )
+        curves[f"{name} {file.key[:6]}" if names.count(name) > 1 else name] = file.read_group(
+            "curve"
+        )
+    return charts.training(curves)
 
 
-def _confusion(run: Run, files: list[File], episode: int) -> Figure:
+def _confusion(run: Run, files: list[ResultsFile | ClassifierFile], episode: int) -> Figure:
     [file] = files
-    if file.kind == "classifier":
-        truth, predicted, title = file.read("support/labels"), file.read("support/held_out"), "Held-out support images"
+    if isinstance(file, ClassifierFile):
+        truth, predicted = file.read("support/labels"), file.read("support/held_out")
+        title = "Held-out support images"
     else:
-        row = outcome_of(file).row
+        row = outcome_of(run.workspace, file).row
         truth, predicted = file.read("truth"), file.read("predicted")
-        title = f"{row.method}{' (transductive)' * row.transductive} on {row.dataset}, {row.way}-way {row.shot}-shot"
-    return charts.confusion(truth[predicted >= 0], predicted[predicted >= 0], file.read_names("classes"), title)
+        method = f"{row.method} (transductive)" if row.transductive else row.method
+        title = f"{method} on {row.dataset}, {row.way}-way {row.shot}-shot"
+    was_tested = predicted >= 0
+    return charts.confusion(truth[was_tested], predicted[was_tested], file.class_names, title)
 
 
-def _entropy(run: Run, files: list[File], episode: int) -> Figure:
-    from fslcli.stages.soft_labels import soft_labels
-
-    soft, settings = soft_labels(run, files[0], episode), files[0].settings
+def _entropy(run: Run, files: list[LabelsFile], episode: int) -> Figure:
+    soft, settings = soft_labels(run.workspace, files[0], episode), files[0].settings
     threshold = settings["filter.threshold"] if settings["filter.enabled"] else None
     return episode_plots.entropy(soft.entropies, soft.kept, threshold, len(soft.classes))
 
 
-def _neighbours(run: Run, files: list[File], episode: int) -> Figure:
-    """Of the base images that the teacher gives to a class, those of lowest and of highest entropy."""
-    from fslcli.stages.soft_labels import soft_labels
-
+def _neighbours(run: Run, files: list[LabelsFile], episode: int) -> Figure:
+    """Of the base images that the teacher gives to a class, those of lowest and highest entropy."""
     [labels] = files
-    soft = soft_labels(run, labels, episode)
-    split = FeatureSplit(soft.base.file, labels.settings["episode.split"])
-    support, classes = labels.read("support", episode), labels.read("episode_classes", episode)[:MOST_CLASSES]
-    firsts = support[(split.labels[support] == classes[:, None]).argmax(1)]
-    winners, chosen = soft.probabilities.argmax(1), []
-    for index in range(len(classes)):
-        rows = np.flatnonzero(winners == index)
-        if len(rows) >= 2 * EACH_END:
+    soft = soft_labels(run.workspace, labels, episode)
+    split = soft.base.file.split(labels.settings["episode.split"])
+    support, classes = (
+        labels.read("support", episode),
+        labels.read("episode_classes", episode)[:MAX_CLASSES],
+    )
+    examples = support[(split.labels[support] == classes[:, None]).argmax(1)]
+    chosen = []
+    for position in range(len(classes)):
+        rows = np.flatnonzero(soft.probabilities.argmax(1) == position)
+        if len(rows) >= 2 * NEIGHBOURS:
             rows = rows[soft.entropies[rows].argsort()]
-        else:  # Too few are given to this class, so all are ranked by its probability.
-            rows = np.argsort(-soft.probabilities[:, index])
-        chosen.append(np.concatenate([np.resize(rows, EACH_END), np.resize(rows[::-1], EACH_END)]))
-    novel, base = split.images(run.workspace)[firsts], soft.base.images(run.workspace)[np.array(chosen)]
-    images = [[first, *others] for first, others in zip(novel, base, strict=True)]
-    captions = [[soft.base.classes[soft.base.labels[row]] for row in rows] for rows in chosen]
-    return episode_plots.neighbours(soft.classes[:MOST_CLASSES], images, captions, EACH_END)
-
-
-def _tsne(run: Run, files: list[File], episode: int) -> Figure:
-    import torch
-
-    from fslcli.methods.task import unit
-    from fslcli.stages.adapt import tuning_of
-    from fslcli.stages.soft_labels import check_episode
-
-    [results] = files
-    check_episode(results, episode)
-    split = FeatureSplit(run.workspace.input_of(results, "features"), results.settings["episode.split"])
-    support, query, name = results.read("support", episode), results.read("query", episode), results.about["method"]
-    labels = list(dict.fromkeys(split.labels[support].tolist()))
-    position = np.zeros(len(split.classes), int)
-    position[labels] = range(len(labels))
-
-    def cloud(*parts: torch.Tensor) -> Cloud:
-        return Cloud(*(unit(part).cpu().numpy() for part in parts))
-
-    before = [torch.from_numpy(split.features[rows]) for rows in (support, query, query[:0])]
-    if not METHODS[name].fine_tunes:
-        clouds = {f"Features, which {name} does not change": cloud(*before)}
-    else:
-        from fslcli.methods.felmi import Felmi
-        from fslcli.methods.labelhalluc import support_copies
-        from fslcli.runtime.progress import progress
-
-        tuning = tuning_of(run, results)
-        with progress(f"Running {name} again", 1, "episode") as advance:
-            _, task, _ = tuning.fit(episode, advance)
-        after = [tuning.tuned_features(support), tuning.tuned_features(query), before[2]]
-        if isinstance(objective := tuning.tuner.objective, Felmi) and (mixes := objective.mixes):
-            assert task.base and task.base.images
-            sources = [after[0][support_copies(task, objective.settings)]]
-            if len(mixes.anchors):
-                sources.append(objective.embed(task.base.images.take(mixes.anchors)))
-            shares = mixes.shares[:: -(-len(mixes.shares) // MOST_MIXES)]
-            before[2], after[2] = shares @ mixes.features, shares @ torch.cat(sources)
-        clouds = {"Before adaptation": cloud(*before), f"After {name}": cloud(*after)}
-    names = [split.classes[each] for each in labels]
-    return episode_plots.tsne(clouds, position[split.labels[support]], position[split.labels[query]], names)
-
-
-def _classes(run: Run, files: list[File], episode: int) -> Figure:
-    """Some classes of the last split: their features, or their images."""
-    [file] = files
-    name = next(split for split in ("novel", "val", "base") if f"{split}/labels" in file.shapes)
-    labels, names = file.read(f"{name}/labels"), file.read_names(f"{name}/classes")[:MOST_CLASSES]
-    members = [np.flatnonzero(labels == index) for index in range(len(names))]
-    if file.kind == "images":
-        return episode_plots.samples(
-            names, file.map(f"{name}/images")[np.array([np.resize(rows, 10) for rows in members])]
+        else:  # Too few images are given to this class, so all are ranked by its probability.
+            rows = np.argsort(-soft.probabilities[:, position])
+        chosen.append(
+            np.concatenate([np.resize(rows, NEIGHBOURS), np.resize(rows[::-1], NEIGHBOURS)])
         )
-    rows = np.concatenate([each[:60] for each in members])
-    features = FeatureSplit(file, name).features[rows]
-    features = features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
+    support_images = images_of(run.workspace, split)[examples]
+    base_images = images_of(run.workspace, soft.base)[np.array(chosen)]
+    images = [[first, *others] for first, others in zip(support_images, base_images, strict=True)]
+    captions = [[soft.base.class_names[soft.base.labels[row]] for row in rows] for rows in chosen]
+    return episode_plots.neighbours(soft.classes[:MAX_CLASSES], images, captions, NEIGHBOURS)
+
+
+def _tsne(run: Run, files: list[ResultsFile], episode: int) -> Figure:
+    [results] = files
+    results.check_episode(episode)
+    features = run.workspace.input_of(results, "features", FeaturesFile)
+    split, name = features.split(results.settings["episode.split"]), results.info.method
+    support, query = results.read("support", episode), results.read("query", episode)
+    if METHODS[canonical_name(name)].fine_tunes:
+        from fslcli.engine.projection import before_and_after
+
+        evaluation = evaluation_of(run, results)
+        with progress(f"Running {name} again", 1, "episode") as advance:
+            before, after = before_and_after(evaluation, episode, advance)
+        clouds = {"Before adaptation": Cloud(*before), f"After {name}": Cloud(*after)}
+    else:
+        cloud = Cloud(split.features[support], split.features[query], split.features[:0])
+        clouds = {f"Features, which {name} does not change": cloud}
+    labels = list(dict.fromkeys(split.labels[support].tolist()))
+    position = np.zeros(len(split.class_names), int)
+    position[labels] = range(len(labels))
+    names = [split.class_names[label] for label in labels]
     return episode_plots.tsne(
-        {f"The {name} split": Cloud(features[:0], features, features[:0])}, labels[:0], labels[rows], names
+        clouds, position[split.labels[support]], position[split.labels[query]], names
     )
 
 
-PLOTS: dict[str, tuple[Callable[[Run, list[File], int], Figure], tuple[str, ...], bool]] = {
-    # Each kind's drawing, the kinds of file that it takes, and whether it takes several. A file's first is its default.
-    "training": (_training, ("backbone",), True),
-    "classes": (_classes, ("images", "features"), False),
-    "entropy": (_entropy, ("labels",), False),
-    "neighbours": (_neighbours, ("labels",), False),
-    "confusion": (_confusion, ("results", "classifier"), False),
-    "tsne": (_tsne, ("results",), False),
-    "accuracy": (lambda run, files, episode: charts.accuracies(_table(files)), ("results",), True),
-    "differences": (lambda run, files, episode: charts.differences(_table(files)), ("results",), True),
-    "sweep": (lambda run, files, episode: charts.sweep(_table(files)), ("results",), True),
+def _classes(run: Run, files: list[ImagesFile | FeaturesFile], episode: int) -> Figure:
+    """Some classes of the last split: their images, or their features."""
+    [file] = files
+    split = next(split for split in ("novel", "val", "base") if f"{split}/labels" in file.shapes)
+    labels, names = file.read(f"{split}/labels"), file.read_names(f"{split}/classes")[:MAX_CLASSES]
+    members = [np.flatnonzero(labels == label) for label in range(len(names))]
+    if isinstance(file, ImagesFile):
+        grid = np.array([np.resize(rows, IMAGES_PER_CLASS) for rows in members])
+        return episode_plots.samples(names, file.map(f"{split}/images")[grid])
+    shown = np.concatenate([rows[:POINTS_PER_CLASS] for rows in members])
+    features = file.split(split).features[shown]
+    clouds = {f"The {split} split": Cloud(features[:0], features, features[:0])}
+    return episode_plots.tsne(clouds, labels[:0], labels[shown], names)
+
+
+def _chart(draw: Callable[[Comparison], Figure]) -> Callable[[Run, list[ResultsFile], int], Figure]:
+    return lambda run, files, episode: draw(_compare(run, files))
+
+
+class Plot(NamedTuple):
+    draw: Callable[[Run, list[Any], int], Figure]
+    file_kinds: tuple[str, ...]
+    takes_several: bool = False
+
+
+PLOTS = {
+    "training": Plot(_training, ("backbone",), takes_several=True),
+    "classes": Plot(_classes, ("images", "features")),
+    "entropy": Plot(_entropy, ("labels",)),
+    "neighbours": Plot(_neighbours, ("labels",)),
+    "confusion": Plot(_confusion, ("results", "classifier")),
+    "tsne": Plot(_tsne, ("results",)),
+    "accuracy": Plot(_chart(charts.accuracies), ("results",), takes_several=True),
+    "differences": Plot(_chart(charts.differences), ("results",), takes_several=True),
+    "sweep": Plot(_chart(charts.sweep), ("results",), takes_several=True),
 }
+"""A file's default plot is the first one that takes its kind."""

@@ -13,28 +13,17 @@ import numpy as np
 from fslcli.data.folders import as_text, walk
 from fslcli.data.photos import labelled_images
 from fslcli.errors import UserError
+from fslcli.pipeline.run import PathLike, Run
 from fslcli.report.predictions import FORMATS, Lines, Prediction, Tally
 from fslcli.report.text import printable
 from fslcli.runtime.progress import note
-from fslcli.runtime.threads import in_threads
-from fslcli.stages.own_images import load_square
-from fslcli.stages.run import PathLike, Run
-from fslcli.store import backbones
+from fslcli.runtime.threads import thread_map
 from fslcli.store.documents import writing_document
-from fslcli.store.hdf5 import File
+from fslcli.store.kinds import ClassifierFile
 from fslcli.store.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fslcli.methods.classifier import Classifier
-    from fslcli.runtime.device import Runtime
-
-
-def load_classifier(file: File, runtime: "Runtime") -> "Classifier":
-    from fslcli.methods.classifier import Classifier
-
-    if not file.intact:
-        raise UserError(f"{file.path} was changed or damaged after fsl wrote it. Copy it or make it again.")
-    return Classifier(backbones.load_encoder(file, runtime), file.read_group("head"), file.about["transform"])
+    from fslcli.engine.classifier import Classifier
 
 
 def _files(images: Iterable[PathLike]) -> Iterator[str | Prediction]:
@@ -67,12 +56,18 @@ def predict(
     """
     if top_k < 1:
         raise UserError(f"--top-k must be 1 or more, not {top_k}.")
-    file = File(classifier, "classifier")
-    least = threshold if threshold is not None else file.about["threshold"] if reject else -np.inf
+    file = ClassifierFile(classifier)
+    least = threshold if threshold is not None else file.info.threshold if reject else -np.inf
     sources = [images] if isinstance(images, str | Path) else images
-    truths = dict(pair for source in sources for pair in labelled_images(Path(source))) if evaluate else {}
-    model = load_classifier(file, Run.of(device=device, precision=precision).runtime())
-    predictions = _stream(model, file.read_names("classes"), _files(truths if evaluate else sources), top_k, least)
+    truths = (
+        dict(pair for source in sources for pair in labelled_images(Path(source)))
+        if evaluate
+        else {}
+    )
+    model = file.load(Run.of(device=device, precision=precision).runtime())
+    predictions = _stream(
+        model, file.class_names, _files(truths if evaluate else sources), top_k, least
+    )
     return (replace(each, truth=truths.get(each.path)) for each in predictions)
 
 
@@ -86,15 +81,25 @@ def write_predictions(
     **options: Any,
 ) -> tuple[int, int]:
     """Write each line as it comes, to `output` or standard output. Returns the counts of inputs and of failures."""
-    classes, suffix = File(classifier, "classifier").read_names("classes"), output.suffix[1:].lower() if output else ""
-    lines, tally = Lines(format or (suffix if suffix in FORMATS else "table"), classes, top_k), Tally(classes)
+    classes, suffix = (
+        ClassifierFile(classifier).class_names,
+        output.suffix[1:].lower() if output else "",
+    )
+    lines, tally = (
+        Lines(format or (suffix if suffix in FORMATS else "table"), classes, top_k),
+        Tally(classes),
+    )
     seen = failed = 0
     with ExitStack() as stack:
         stream = sys.stdout.buffer
         if output:
-            stream = stack.enter_context(stack.enter_context(writing_document(Workspace(workspace), output)).open("wb"))
+            stream = stack.enter_context(
+                stack.enter_context(writing_document(Workspace(workspace), output)).open("wb")
+            )
         for seen, prediction in enumerate(predict(classifier, images, top_k=top_k, **options), 1):
-            text = (lines.header() if seen == 1 else "") + ("" if prediction.error else lines.line(prediction))
+            text = (lines.header() if seen == 1 else "") + (
+                "" if prediction.error else lines.line(prediction)
+            )
             stream.write(text.encode(errors="surrogateescape"))
             stream.flush()
             if prediction.error:
@@ -103,18 +108,24 @@ def write_predictions(
             else:
                 tally.add(prediction)
         if not seen:
-            raise UserError("The pipe ended without a path, so the command before this one found no images or failed.")
-    for line in tally.describe():
+            raise UserError(
+                "The pipe ended without a path, so the command before this one found no images or failed."
+            )
+    for line in tally.summary_lines():
         note(printable(line))
     return seen, failed
 
 
 def _stream(
-    model: "Classifier", classes: list[str], paths: Iterator[str | Prediction], top_k: int, least: float
+    model: "Classifier",
+    classes: list[str],
+    paths: Iterator[str | Prediction],
+    top_k: int,
+    threshold: float,
 ) -> Iterator[Prediction]:
-    import torch
+    from fslcli.data.decode import load_square
 
-    encoder = model.describer.encoder
+    encoder = model.extractor.encoder
 
     def load(path: str | Prediction) -> tuple[str, np.ndarray] | Prediction:
         if isinstance(path, Prediction):
@@ -124,20 +135,20 @@ def _stream(
         except UserError as error:
             return Prediction(path, error=str(error))
 
-    loaded = in_threads(load, paths)
+    loaded = thread_map(load, paths)
     while batch := list(islice(loaded, encoder.batch_size)):
-        scored: Iterator[tuple[list[float], list[int], float]] = iter(())
-        if pixels := [each[1] for each in batch if isinstance(each, tuple)]:
-            with torch.inference_mode():
-                probabilities, familiarity = model(torch.from_numpy(np.stack(pixels)).to(encoder.runtime.device))
-            if not probabilities.isfinite().all():
-                raise UserError("The classifier gave probabilities that are NaN. Try --precision float32.")
-            best = probabilities.topk(min(top_k, len(classes)))
-            scored = zip(best.values.tolist(), best.indices.tolist(), familiarity.tolist(), strict=True)
-        for each in batch:
-            if isinstance(each, Prediction):
-                yield each
+        images = [item[1] for item in batch if not isinstance(item, Prediction)]
+        answers = iter(model.predict(np.stack(images), top_k) if images else ())
+        for item in batch:
+            if isinstance(item, Prediction):
+                yield item
                 continue
-            shares, labels, familiar = next(scored)
-            top = tuple((classes[label], share) for label, share in zip(labels, shares, strict=True))
-            yield Prediction(each[0], top[0][0] if familiar >= least else None, top[0][1], familiar, top)
+            labels, probabilities, familiarity = next(answers)
+            top = tuple(zip([classes[label] for label in labels], probabilities, strict=True))
+            yield Prediction(
+                item[0],
+                top[0][0] if familiarity >= threshold else None,
+                top[0][1],
+                familiarity,
+                top,
+            )

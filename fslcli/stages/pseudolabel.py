@@ -1,25 +1,19 @@
-"""`fsl pseudolabel`: features to a labels file, with each episode's teacher and the base images that it keeps."""
+"""`fsl pseudolabel`: fit each episode's teacher, which labels the base images."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Unpack
 
 from fslcli.errors import UserError
-from fslcli.settings.base import Overrides, values_of, with_flags
+from fslcli.pipeline.inputs import InputFlags
+from fslcli.pipeline.labels import labels_for
+from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
+from fslcli.pipeline.settings import resolve_pseudolabel
+from fslcli.pipeline.soft_labels import write_soft_labels
+from fslcli.runtime import distributed
+from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.episodes import episode_flags
-from fslcli.settings.methods import LabelSettings
-from fslcli.stages.chunks import Chunk
-from fslcli.stages.episodic import Plan, evaluated_split, resolve, run_episodes
-from fslcli.stages.extract_features import Data, features_for
-from fslcli.stages.lineage import find_source
-from fslcli.stages.own_classifier import DEFAULT_PRESET, own_labels, own_settings
-from fslcli.stages.own_images import own_features
-from fslcli.stages.run import Job, PathLike, Run, RunOptions
-from fslcli.store import backbones
-from fslcli.store.features import FeatureSplit, dataset_of
-from fslcli.store.hdf5 import Content, File
 
-CHUNK_LOGITS = 2**25
+SOURCE_KINDS = ("backbone", "features")
 
 
 def pseudolabel(
@@ -43,69 +37,25 @@ def pseudolabel(
     csv_episode: int = 0,
     **options: Unpack[RunOptions],
 ) -> Path:
-    """Fit each episode's teacher, and return the path of the labels file. `csv` gets one episode's soft labels."""
-    run = Run.of(**options)
-    given = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
-    preset = preset or (DEFAULT_PRESET if support else "paper")
-    resolve(LabelSettings, "pseudolabel", None, preset, given)  # A mistyped setting should not wait for extraction.
-    if support or unlabeled:
-        if not (support and unlabeled) or dataset:
-            raise UserError("To label your own images, give both --support and --unlabeled, and no --dataset.")
-        own_settings(LabelSettings, "pseudolabel", None, preset, given)
-        labels = own_labels(
-            run, own_features(run, source, backbone, support, unlabeled, with_images=True), preset, given
-        )
-    else:
-        start = find_source(run, source, dataset, backbone, "backbone", "features")
-        features = features_for(run, start, Data(dataset, data, download), named=bool(source))
-        labels = labels_for(run, features, resolve(LabelSettings, "pseudolabel", features, preset, given))
-    if csv:
-        from fslcli.stages.soft_labels import write_soft_labels
+    """Fit each episode's teacher, and return the path of the labels file.
 
-        write_soft_labels(run, labels, csv_episode, Path(csv))
+    `csv` is a file to write one episode's soft labels to.
+    """
+    run = Run.of(**options)
+    if support and not unlabeled:
+        raise UserError("Give the images to label with --unlabeled.")
+    overrides = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
+    flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
+    inputs = flags.find(run, SOURCE_KINDS)
+    config = resolve_pseudolabel(inputs, preset, overrides)
+    run.check_output("labels")
+    labels = labels_for(run, inputs.features(with_images=True), config)
+    if csv and distributed.is_main():
+        write_soft_labels(run.workspace, labels, csv_episode, Path(csv))
     return labels.path
 
 
-def require_images(features: File, who: str) -> None:
-    if "backbone" not in features.inputs:
-        raise UserError(
-            f"{who} needs the images and their backbone, and {features.path} holds imported features only. "
-            "Import the checkpoint with `fsl import` and start from that, or choose a probe such as firth or dc."
-        )
-
-
-def labels_for(run: Run, features: File, settings: LabelSettings) -> File:
-    require_images(features, "A teacher")
-
-    def prepare() -> Plan:
-        from fslcli.data.chance import Chance
-        from fslcli.methods import teacher
-        from fslcli.stages.evaluation import Evaluation
-
-        evaluation = Evaluation(run, features, settings)
-        encoder, base, images = evaluation.encoder, evaluation.base, evaluation.images
-        assert base
-
-        def compute(numbers: range, advance: Callable[[float], None]) -> Chunk:
-            episodes, chance = evaluation.sampler.draw(numbers), Chance(settings.episode.seed, numbers)
-            support = evaluation.tensor(images[episodes.support])
-            head = teacher.train(encoder, support, evaluation.sampler.support_classes, chance, settings)
-            kept = teacher.kept(teacher.entropy(teacher.pseudolabel(head, base)), settings.filter)
-            chunk = evaluation.outcome(numbers, episodes, evaluation.score(head, episodes.query))
-            advance(len(numbers))
-            return chunk | teacher.as_arrays(head, kept) | {"episode_classes": episodes.classes}
-
-        rows = max(settings.teacher.rows, settings.episode.way * settings.episode.shot)
-        size = min(16 * encoder.batch_size // rows, CHUNK_LOGITS // (settings.episode.way * len(base.features)))
-        return Plan(compute, max(1, size))
-
-    def make(job: Job) -> Content:
-        split = evaluated_split(features, settings)
-        FeatureSplit(features, "base").require("A teacher labels the base images, so extract a data set that has them.")
-        names = ["support", "query", "episode_classes", "teacher/weight", "teacher/bias", "kept"]
-        arrays = run_episodes(run, job, "labels", "Fitting teachers", settings.episode.count, names, prepare)
-        about = {"dataset": dataset_of(features), "backbone": backbones.description(features)}
-        return Content({**arrays, "classes": split.classes}, about, run.runtime().describe())
-
-    label = f"{dataset_of(features)}-{settings.episode.label}"
-    return run.produce("labels", label, make, settings=values_of(settings), inputs={"features": features})
+def show_config(run: Run, flags: InputFlags, preset: str | None, overrides: Overrides) -> str:
+    return resolve_pseudolabel(
+        flags.find(run, SOURCE_KINDS, required=False), preset, overrides
+    ).to_toml()

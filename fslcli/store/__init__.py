@@ -1,1 +1,1 @@
-"""The HDF5 kinds, the workspace and other tools' formats."""
+"""Files on disk: our HDF5 kinds, the workspace and its cache, and other tools' formats."""

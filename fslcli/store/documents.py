@@ -15,10 +15,14 @@ def _receipt(workspace: Workspace, path: Path) -> Path:
 
 
 def check_document(workspace: Workspace, path: Path) -> None:
-    """Such a file cannot say who wrote it, so the workspace remembers. An edited one counts as a stranger's."""
+    """Refuse to overwrite a file, unless fsl wrote it and nobody has edited it since.
+
+    These formats cannot record who wrote them, so the workspace keeps the hashes of what it wrote.
+    """
     if path.exists() and not (path.is_file() and _receipt(workspace, path).exists()):
         raise UserError(
-            f"{path} exists, and is not as fsl wrote it from this workspace. Choose another name, or remove it."
+            f"{path} exists, and fsl did not write it from this workspace or it was edited since. "
+            "Choose another name, or remove it."
         )
 
 
@@ -27,7 +31,7 @@ def writing_document(workspace: Workspace, path: Path) -> Iterator[Path]:
     check_document(workspace, path)
     with replacing(path) as draft:
         yield draft
-        with suppress(OSError):  # A read-only workspace only means that the file will not be replaced later.
+        with suppress(OSError):  # Without a receipt, fsl will only refuse to replace the file.
             receipt = _receipt(workspace, draft)
             receipt.parent.mkdir(parents=True, exist_ok=True)
             receipt.touch()

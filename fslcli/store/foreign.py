@@ -10,27 +10,33 @@ import numpy as np
 
 from fslcli.data.pickles import check_data_file, load_pickle
 from fslcli.errors import UserError
-from fslcli.store.features import check_finite
-from fslcli.store.hdf5 import BLOCK_BYTES, MAX_EXPANSION, dataset, open_hdf5
+from fslcli.store.hdf5 import BLOCK_BYTES, MAX_EXPANSION, open_hdf5
+from fslcli.store.kinds import check_finite
 
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt")
 _PREFIXES = ("module.", "feature.")
 _HEADS = ("classifier", "rot_classifier", "eq_head", "inv_head", "linear")
-_LAYOUTS = (
-    "all_feats in HDF5 (S2M2), a pickled dictionary from label to vectors (DC), or features and labels in an .npz"
-)
+_LAYOUTS = "all_feats in HDF5 (S2M2), a pickled dictionary from label to vectors (DC), or features and labels in an .npz"
 
 
 def read_features(path: Path) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """float32 features [n, d], labels from 0, and the class names: the file's own labels, as text."""
     check_data_file(path)
-    reader = _read_hdf5 if h5py.is_hdf5(path) else _read_npz if path.suffix.lower() == ".npz" else _read_pickle
+    reader = (
+        _read_hdf5
+        if h5py.is_hdf5(path)
+        else _read_npz
+        if path.suffix.lower() == ".npz"
+        else _read_pickle
+    )
     try:
         features, labels = reader(path)
         with np.errstate(over="ignore"):
             features = np.ascontiguousarray(features, np.float32)
     except (ValueError, TypeError, IndexError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} cannot be read as features ({error}). Expected {_LAYOUTS}.") from None
+        raise UserError(
+            f"{path} cannot be read as features ({error}). Expected {_LAYOUTS}."
+        ) from None
     labels = labels.squeeze(1) if labels.shape[1:] == (1,) else labels
     if features.ndim != 2 or 0 in features.shape or labels.shape != features.shape[:1]:
         raise UserError(
@@ -45,26 +51,38 @@ def read_features(path: Path) -> tuple[np.ndarray, np.ndarray, list[str]]:
     return (
         features,
         positions,
-        [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in classes.tolist()],
+        [
+            each.decode(errors="replace") if isinstance(each, bytes) else str(each)
+            for each in classes.tolist()
+        ],
     )
 
 
 def _read_hdf5(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    with open_hdf5(path) as file:
-        if "format_version" in file.attrs:
-            raise UserError(f"{path} is a file of fsl's already. Give it to the next stage as it is.")
-        features, labels = dataset(file, "all_feats"), dataset(file, "all_labels")
+    with open_hdf5(path) as reader:
+        if "format_version" in reader.root.attrs:
+            raise UserError(
+                f"{path} was written by fsl and needs no import. Give it to the next stage."
+            )
+        features, labels = reader.array("all_feats"), reader.array("all_labels")
         # The rows after `count` are zero padding, which would make a false class 0.
-        count = int(np.ravel(dataset(file, "count")[()])[0])
+        count = int(np.ravel(reader.array("count")[()])[0])
         if not 0 < count <= len(features):
-            raise UserError(f"{path} says that it holds {count} rows, and all_feats has {len(features)}.")
+            raise UserError(
+                f"{path} says that it holds {count} rows, and all_feats has {len(features)}."
+            )
         return features[:count], labels[:count]
 
 
 def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
     with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_EXPANSION * path.stat().st_size + BLOCK_BYTES:
-            raise UserError(f"{path} unpacks to over {MAX_EXPANSION} times its size, which features never do.")
+        if (
+            sum(member.file_size for member in archive.infolist())
+            > MAX_EXPANSION * path.stat().st_size + BLOCK_BYTES
+        ):
+            raise UserError(
+                f"{path} unpacks to over {MAX_EXPANSION} times its size, which features never do."
+            )
     with np.load(path, allow_pickle=False) as arrays:
         return arrays["features"], arrays["labels"]
 
@@ -84,17 +102,27 @@ def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
     check_data_file(path)
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # RFS stores its options beside the weights.
+        with torch.serialization.safe_globals(
+            [argparse.Namespace]
+        ):  # RFS stores its options beside the weights.
             loaded = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         cause = (
-            "holds objects that could run code" if "Unsupported global" in str(error) else "is cut or is no torch file"
+            "holds objects that could run code"
+            if "Unsupported global" in str(error)
+            else "is cut or is no torch file"
         )
-        raise UserError(f"{path} {cause}. Expected a checkpoint of RFS, SKD, IER or S2M2.") from None
+        raise UserError(
+            f"{path} {cause}. Expected a checkpoint of RFS, SKD, IER or S2M2."
+        ) from None
     state = (
-        next((loaded[key] for key in ("model", "state") if key in loaded), loaded) if isinstance(loaded, dict) else None
+        next((loaded[key] for key in ("model", "state") if key in loaded), loaded)
+        if isinstance(loaded, dict)
+        else None
     )
-    if not isinstance(state, dict) or not all(isinstance(each, torch.Tensor) for each in state.values()):
+    if not isinstance(state, dict) or not all(
+        isinstance(each, torch.Tensor) for each in state.values()
+    ):
         raise UserError(
             f"{path} has no weights under 'model' or 'state'. Expected a checkpoint of RFS, SKD, IER or S2M2."
         )
@@ -110,12 +138,17 @@ def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             raise UserError(f"{path}: {name} holds NaN or infinite values.")
         weights[name] = (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
 
-    for network, marker, full_width in (("resnet12", "layer1.0.", 64), ("wrn28", "block1.layer.0.", 160)):
+    for network, marker, full_width in (
+        ("resnet12", "layer1.0.", 64),
+        ("wrn28", "block1.layer.0.", 160),
+    ):
         if any(name.startswith(marker) for name in weights):
             first = weights.get(f"{marker}conv1.weight")
             width = 1.0 if first is None else len(first) / full_width
             return weights, {"name": network, "width": width, "recipe": _recipe(network, heads)}
-    raise UserError(f"{path} is neither a ResNet-12 (layer1.0.conv1.weight, ...) nor a WRN-28-10 (block1.layer.0...).")
+    raise UserError(
+        f"{path} is neither a ResNet-12 (layer1.0.conv1.weight, ...) nor a WRN-28-10 (block1.layer.0...)."
+    )
 
 
 def _recipe(network: str, heads: set[str]) -> str:

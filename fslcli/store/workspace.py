@@ -2,56 +2,61 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from fslcli.errors import UserError
 from fslcli.runtime.progress import note
-from fslcli.store.hdf5 import File
+from fslcli.store.file import LOCKS_FOLDER, File
+from fslcli.store.kinds import FileT
 
 HASH_LENGTH = 12
+AnyFileT = TypeVar("AnyFileT", bound=File)
 
 
-def files_in(folder: Path, *kinds: str, pattern: str = "*.h5") -> list[File]:
-    """Our files in a folder, passing over anything else."""
-    files = []
-    for path in sorted(folder.glob(pattern)):
+class MissingInput(UserError):
+    """The file that another was made from is gone, or has changed."""
+
+
+def readable_files(paths: Iterable[Path], file_class: type[AnyFileT]) -> Iterator[AnyFileT]:
+    """Open these files, and skip any that are damaged or of another kind."""
+    for path in paths:
         with suppress(UserError, OSError):
-            files.append(File(path, *kinds))
-    return files
+            yield file_class(path)
 
 
 class Workspace:
     def __init__(self, root: str | Path | None = None) -> None:
-        self.root = Path(root or os.environ.get("FSL_WORKSPACE") or "fsl-workspace").expanduser().absolute()
+        root = root or os.environ.get("FSL_WORKSPACE") or "fsl-workspace"
+        self.root = Path(root).expanduser().absolute()
+        self.unfinished = self.root / ".unfinished"
+        self.image_features = self.root / ".descriptors"
+        self.downloads = self.root / "downloads"
+        self.sources = self.root / ".sources"
 
     def path_for(self, kind: str, label: str, key: str) -> Path:
         readable = re.sub(r"[^\w.]+", "-", label).strip("-").encode()[:120].decode(errors="ignore")
         return self.root / f"{kind}-{readable}-{key[:HASH_LENGTH]}.h5"
 
-    def files(self, *kinds: str) -> list[File]:
-        """The files that stages made here, by kind."""
-        return [file for kind in kinds for file in files_in(self.root, kind, pattern=f"{kind}-*.h5")]
+    def paths(self, kind: str) -> list[Path]:
+        return sorted(self.root.glob(f"{kind}-*.h5"))
 
-    @property
-    def unfinished(self) -> Path:
-        return self.root / ".unfinished"
-
-    @property
-    def descriptors(self) -> Path:
-        return self.root / ".descriptors"
+    def files(self, file_class: type[FileT]) -> list[FileT]:
+        return list(readable_files(self.paths(file_class.KIND), file_class))
 
     def scratch(self, key: str) -> Path:
-        """Where work in progress waits to be resumed. It belongs to whoever holds the key's lock."""
+        """The folder for unfinished work. Only the holder of the key's lock may use it."""
         return self.unfinished / key[: 2 * HASH_LENGTH]
 
     @contextmanager
     def lock(self, key: str, wait: bool = True) -> Iterator[bool]:
-        """Yield whether the lock was taken. The operating system frees it when its holder dies."""
+        """Yield whether the lock was taken. The operating system frees it if its holder dies."""
         from filelock import FileLock, Timeout
 
-        folder = self.root / ".locks"
+        folder = self.root / LOCKS_FOLDER
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / key[: 2 * HASH_LENGTH])
         with suppress(Timeout):
@@ -64,26 +69,31 @@ class Workspace:
         finally:
             lock.release()
 
-    def input_of(self, file: File, role: str) -> File:
-        """The file that `file` was made from, where it was left or under any name beside it or here."""
-        expected = file.inputs[role]
-        stated = Path(os.path.normpath(file.path.resolve().parent / expected["path"]))
-        for found in (files_in(stated.parent, pattern=_literal(stated.name)), self._nearby(file)):
-            for candidate in found:
-                named = candidate.path == stated or candidate.stated_fingerprint == expected["fingerprint"]
-                if named and candidate.fingerprint == expected["fingerprint"]:
-                    return candidate
+    def input_of(self, file: File, role: str, file_class: type[AnyFileT]) -> AnyFileT:
+        """The file that `file` was made from. If it has moved, its content finds it."""
+        if role not in file.inputs:
+            raise MissingInput(f"{file.path} does not say which {role} file it was made from.")
+        fingerprint = file.inputs[role]["fingerprint"]
+        stated = Path(os.path.normpath(file.path.resolve().parent / file.inputs[role]["path"]))
+        folders = dict.fromkeys([file.path.parent, self.root])
+        nearby = (path for folder in folders for path in sorted(folder.glob("*.h5")))
+        for candidate in readable_files(chain([stated], nearby), File):
+            is_likely = candidate.path == stated or candidate.stated_fingerprint == fingerprint
+            if is_likely and candidate.fingerprint == fingerprint:
+                return file_class(candidate)
         if stated.exists():
-            raise UserError(
-                f"{file.path} was made from another {role} file than {stated} now is. "
+            raise MissingInput(
+                f"{file.path} was made from another {role} file than the one now at {stated}. "
                 f"Restore that file, or make the {file.kind} again from the new one."
             )
-        raise UserError(f"{file.path} was made from {stated}, which is gone. Put it back, or anywhere in {self.root}.")
+        raise MissingInput(
+            f"{file.path} was made from {stated}, which is gone. "
+            f"Put it back there, or anywhere in {self.root}."
+        )
 
-    def _nearby(self, file: File) -> Iterator[File]:
-        for folder in dict.fromkeys([file.path.parent, self.root]):
-            yield from files_in(folder)
-
-
-def _literal(name: str) -> str:
-    return re.sub(r"([*?[])", r"[\1]", name)
+    def find_input(self, file: File, role: str, file_class: type[AnyFileT]) -> AnyFileT | None:
+        """As `input_of`, for an input that the caller can do without."""
+        try:
+            return self.input_of(file, role, file_class)
+        except MissingInput:
+            return None

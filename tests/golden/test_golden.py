@@ -17,8 +17,8 @@ import pytest
 import torch
 
 import fslcli
+from fslcli.engine.evaluation import Evaluation
 from fslcli.models.resnet12 import ResNet12
-from fslcli.stages.evaluation import Evaluation
 from tests.conftest import quick, write_classes
 
 ARRAYS = Path(__file__).with_name("arrays.npz")
@@ -35,7 +35,9 @@ TRANSDUCTIVE = ("tim", "lpftfb-batch-statistics")
 def machine():
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    model = sorted({line for line in lines if line.startswith(("vendor_id", "cpu family", "model\t"))})
+    model = sorted(
+        {line for line in lines if line.startswith(("vendor_id", "cpu family", "model\t"))}
+    )
     return f"{platform.machine()} {model} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
 
 
@@ -46,12 +48,12 @@ def check(case, arrays):
         pinned |= arrays | {f"{case} machine": np.array(machine())}
         np.savez_compressed(ARRAYS, **pinned)
     for name, array in arrays.items():
-        if pinned[f"{case} machine"] == machine():
-            np.testing.assert_array_equal(array, pinned[name], err_msg=name)
-        elif name.endswith(("support", "query")):
+        if pinned[f"{case} machine"] == machine() or name.endswith(("support", "query")):
             np.testing.assert_array_equal(array, pinned[name], err_msg=name)
         else:
-            assert np.linalg.norm(array - pinned[name]) <= 0.05 * np.linalg.norm(pinned[name]) + 1e-4, name
+            assert (
+                np.linalg.norm(array - pinned[name]) <= 0.05 * np.linalg.norm(pinned[name]) + 1e-4
+            ), name
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +75,9 @@ def folder(tmp_path_factory):
     random, state = np.random.default_rng(0), ResNet12(1 / 32, 16, True).state_dict()
     for tensor in state.values():
         if tensor.ndim == 4:
-            tensor.copy_(torch.from_numpy(random.normal(0, (2 / tensor[0].numel()) ** 0.5, tensor.shape)))
+            tensor.copy_(
+                torch.from_numpy(random.normal(0, (2 / tensor[0].numel()) ** 0.5, tensor.shape))
+            )
     torch.save({"model": state}, root / "weights.pth")
     return root
 
@@ -88,12 +92,17 @@ def backbone(folder):
 def test_episodes(folder, backbone, case):
     method, extra = CASES[case]
     shape = {"way": 3, "shot": 2, "queries": 3, "episodes": 2, "settings": quick(method) | extra}
-    with mock.patch.object(Evaluation, "outcome", autospec=True, side_effect=Evaluation.outcome) as outcome:
+    with mock.patch.object(
+        Evaluation, "outcome", autospec=True, side_effect=Evaluation.outcome
+    ) as outcome:
         results = fslcli.adapt(backbone, dataset=folder / "patterns", method=method, **shape)
     # A teacher's scores come first, where there is one.
     scores = np.concatenate([call.args[-1].numpy() for call in outcome.call_args_list])
     with h5py.File(results) as file:
-        check(f"episodes {case}", {"support": file["support"][:], "query": file["query"][:], "scores": scores})
+        check(
+            f"episodes {case}",
+            {"support": file["support"][:], "query": file["query"][:], "scores": scores},
+        )
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in TRANSDUCTIVE])
@@ -101,7 +110,11 @@ def test_support_folder(folder, backbone, case):
     method, extra = CASES[case]
     pool = folder / "patterns" / "train" if method in ("labelhalluc", "felmi") else None
     classifier = fslcli.adapt(
-        backbone, support=folder / "photos", unlabeled=pool, method=method, settings=quick(method) | extra
+        backbone,
+        support=folder / "photos",
+        unlabeled=pool,
+        method=method,
+        settings=quick(method) | extra,
     )
     predictions = list(fslcli.predict(classifier, folder / "photos"))
     with h5py.File(classifier) as file:

@@ -1,0 +1,78 @@
+"""A finished classifier: images in, probabilities out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fslcli.engine.calibration import familiarity
+from fslcli.engine.head import LinearHead, Transform
+from fslcli.errors import UserError
+from fslcli.models.encoder import Encoder
+from fslcli.models.multi_layer import MultiLayerFeatures
+
+
+def head_content(
+    head: LinearHead, inverse_temperature: float, prototypes: Tensor
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and the description that `Classifier` is built from. The calibration is folded into the weights."""
+    tensors = {
+        "weight": inverse_temperature * head.weight[0],
+        "bias": inverse_temperature * head.bias[0],
+        "hidden": None if head.hidden is None else head.hidden[0],
+        "centre": head.transform.centre,
+        "prototypes": prototypes,
+    }
+    arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
+    return arrays, {
+        name: getattr(head.transform, name) for name in ("power", "normalise", "blocks")
+    }
+
+
+class Classifier(nn.Module):
+    weight: Tensor
+    bias: Tensor
+    prototypes: Tensor
+    hidden: Tensor | None
+    centre: Tensor | None
+
+    def __init__(
+        self, encoder: Encoder, arrays: Mapping[str, np.ndarray], transform: Mapping[str, Any]
+    ) -> None:
+        super().__init__()
+        self.extractor = MultiLayerFeatures(encoder, middle=len(transform["blocks"]) > 1)
+        self.transform: dict[str, Any] = dict(transform, blocks=tuple(transform["blocks"]))
+        for name in ("weight", "bias", "prototypes", "hidden", "centre"):
+            self.register_buffer(
+                name,
+                torch.as_tensor(arrays[name], device=encoder.runtime.device)
+                if name in arrays
+                else None,
+            )
+        self.eval()
+
+    @torch.inference_mode()
+    def predict(self, images: np.ndarray, top_k: int) -> list[tuple[list[int], list[float], float]]:
+        """For each image, the likeliest classes, their probabilities, and its familiarity."""
+        probabilities, familiarities = self(torch.as_tensor(images, device=self.weight.device))
+        if not probabilities.isfinite().all():
+            raise UserError(
+                "The classifier gave probabilities that are NaN. Try --precision float32."
+            )
+        best = probabilities.topk(min(top_k, probabilities.shape[1]))
+        return list(
+            zip(best.indices.tolist(), best.values.tolist(), familiarities.tolist(), strict=True)
+        )
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """uint8 [image, side, side, 3] to probabilities [image, class] and familiarity [image]."""
+        features, hidden = (
+            self.extractor(images),
+            None if self.hidden is None else self.hidden[None],
+        )
+        head = LinearHead(
+            self.weight[None], self.bias[None], Transform(self.centre, **self.transform), hidden
+        )
+        return head(features[None])[0].softmax(1), familiarity(features, self.prototypes)

@@ -1,0 +1,114 @@
+"""Running a method on a split's episodes, and scoring it on their queries."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fslcli.data.episodes import Episodes, Sampler
+from fslcli.engine import teacher
+from fslcli.engine.head import LinearHead
+from fslcli.engine.learner import Learner
+from fslcli.engine.task import Task
+from fslcli.engine.task_builder import TaskBuilder
+from fslcli.errors import UserError
+from fslcli.settings.methods import LabelSettings
+
+CHUNK_VALUES, CHUNK_OPERATIONS, MAX_CHUNK_EPISODES = 2**24, 2**36, 8192
+"""Limits on a probe's chunk of episodes on a CPU. A chunk is the work that an interruption loses."""
+CUDA_FACTOR = 16
+"""How many times larger a chunk is on a GPU."""
+MAX_WORKERS = 4
+"""More threads would only wait for Python's interpreter lock."""
+CHUNK_BASE_LOGITS = 2**25
+
+Arrays = dict[str, np.ndarray]
+
+
+class Evaluation:
+    def __init__(
+        self, learner: Learner, tasks: TaskBuilder, teachers: teacher.StoredTeachers | None = None
+    ) -> None:
+        self.learner, self.tasks, self.teachers = learner, tasks, teachers
+        self.sampler = Sampler(
+            tasks.split.labels, tasks.split.class_names, learner.settings.episode
+        )
+
+    @property
+    def chunk_size(self) -> int:
+        """How many episodes to give `run` at once."""
+        if self.learner.method.fine_tunes:
+            return 1
+        scale = CUDA_FACTOR if self.tasks.device.type == "cuda" else 1
+        values, operations = self.learner.settings.cost(self.tasks.split.features.shape[1])
+        by_time = scale * CHUNK_OPERATIONS // max(operations, 1)
+        return max(1, scale * min(CHUNK_VALUES // values, by_time, MAX_CHUNK_EPISODES))
+
+    @property
+    def workers(self) -> int:
+        """How many chunks to run in parallel. A probe alone cannot keep several cores busy."""
+        if self.learner.method.fine_tunes or self.tasks.device.type == "cuda":
+            return 1
+        return min(torch.get_num_threads(), MAX_WORKERS)
+
+    def draw(self, numbers: range) -> tuple[Episodes, Task]:
+        episodes, classes = self.sampler.draw(numbers), self.sampler.support_classes
+        task = self.tasks.task(numbers, episodes.support, classes, episodes.classes)
+        if self.teachers:
+            stored = teacher.from_arrays(self.teachers, numbers, self.tasks.device)
+            task = replace(task, teacher=stored)
+        if "queries" in self.learner.method.needs:
+            task = replace(task, query=self.tasks.samples(episodes.query).features)
+        return episodes, task
+
+    @torch.no_grad()
+    def run(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
+        """The rows, predictions and true labels of these episodes."""
+        episodes, task = self.draw(numbers)
+        predictor = self.learner.fit(task, advance)
+        return self.outcome(numbers, episodes, predictor.scores(self.tasks.samples(episodes.query)))
+
+    def outcome(self, numbers: range, episodes: Episodes, logits: Tensor) -> Arrays:
+        best, chosen = logits.max(2)
+        finite = best.isfinite().all(1)
+        if not finite.all():
+            raise UserError(
+                f"Episode {numbers[int(finite.int().argmin())]} gave scores that are NaN or "
+                "infinite. Lower the method's learning rate with --set (--show-config lists the "
+                "settings), or try --precision float32."
+            )
+        arrays = {
+            "support": episodes.support,
+            "query": episodes.query,
+            "predicted": np.take_along_axis(episodes.classes, chosen.cpu().numpy(), axis=1),
+            "truth": self.tasks.split.labels[episodes.query],
+        }
+        return {name: array.astype(np.int32) for name, array in arrays.items()}
+
+
+class TeacherEvaluation(Evaluation):
+    """Also returns each episode's teacher, and the base images that pass its entropy filter."""
+
+    @property
+    def chunk_size(self) -> int:
+        settings, base = self.learner.settings, self.tasks.base
+        assert isinstance(settings, LabelSettings) and base
+        images = max(settings.teacher.rows, settings.episode.way * settings.episode.shot)
+        by_time = 16 * self.learner.encoder.batch_size // images
+        by_memory = CHUNK_BASE_LOGITS // (settings.episode.way * len(base.features))
+        return max(1, min(by_time, by_memory))
+
+    @property
+    def workers(self) -> int:
+        return 1
+
+    @torch.no_grad()
+    def run(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
+        episodes, task = self.draw(numbers)
+        head, settings = self.learner.fit(task, advance), self.learner.settings
+        assert isinstance(head, LinearHead) and isinstance(settings, LabelSettings) and task.base
+        outcome = self.outcome(numbers, episodes, head.scores(self.tasks.samples(episodes.query)))
+        teachers = teacher.to_arrays(head, task.base, settings.filter)
+        return outcome | teachers | {"episode_classes": episodes.classes}

@@ -1,0 +1,46 @@
+"""Running a backbone over stored images."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fslcli.data.bank import ImageBank
+from fslcli.engine.split import SplitImages
+from fslcli.models.encoder import Encoder
+from fslcli.models.multi_layer import MultiLayerFeatures
+
+BATCHES_PER_CHUNK = 8
+
+
+class Extractor:
+    def __init__(self, encoder: Encoder, middle: bool = False) -> None:
+        """With `middle`, summaries of middle layers follow the usual features."""
+        self.encoder = encoder
+        self.layers = MultiLayerFeatures(encoder) if middle else None
+
+    def chunk_size(self, views: int = 1) -> int:
+        """How many images to extract between two saves."""
+        return self.encoder.batch_size * max(1, BATCHES_PER_CHUNK // views)
+
+    def groups(self) -> list[list[int]]:
+        """The length of each block of the features, by group."""
+        return self.layers.sizes() if self.layers else [[self.encoder.dimension]]
+
+    def __call__(self, images: SplitImages, rows: range, views: int = 1) -> np.ndarray:
+        """float32 [image, feature]"""
+        # Each image is used once, so it stays on the host and is fetched shortly before its turn.
+        bank = ImageBank(images.stored, self.encoder.runtime.device, resident=False)
+        positions, size = images.positions(np.array(rows)), self.encoder.batch_size
+        batches = bank.batches(
+            [positions[start : start + size] for start in range(0, len(rows), size)]
+        )
+        forward: Callable[[Tensor], Tensor] | None = (
+            self.layers.from_pixels if self.layers else None
+        )
+        return (
+            torch.cat([self.encoder.embed(batch, views, forward) for batch in batches])
+            .cpu()
+            .numpy()
+        )

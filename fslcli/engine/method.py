@@ -1,0 +1,51 @@
+"""A method's entry in the registry. It names code without importing it, so `--help` stays quick."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from fslcli.settings.methods import MethodSettings
+
+Need = Literal["images", "base", "base_classes", "teacher", "layers", "queries"]
+
+
+@dataclass(frozen=True)
+class Method:
+    code: str
+    """`module:name` of a probe's `fit(task, settings)`, or of a fine-tuning `Objective`."""
+    settings: str = "fslcli.settings.methods:MethodSettings"
+    """`module:name` of its settings class."""
+    needs: Set[Need] = frozenset()
+    """What its task holds besides the support set's features:
+
+    - images: the support images, to fine-tune the backbone on.
+    - base: the base split or the unlabelled pool, if there is one.
+    - base_classes: the base split with its labels. A support folder has none, so it lends its own.
+    - teacher: a logistic regression fitted on augmented support images.
+    - layers: summaries of the backbone's middle layers, after the usual features.
+    - queries: the queries' features, which makes the method transductive.
+    """
+    weighs_classes: bool = False
+    """The method handles classes of unequal size. Otherwise small classes are oversampled for it."""
+    revision: int = 1
+    """Raise this when the code gives other numbers, so that cached results are not reused."""
+
+    @property
+    def fine_tunes(self) -> bool:
+        return "images" in self.needs
+
+    @property
+    def needs_teacher(self) -> bool:
+        return "teacher" in self.needs
+
+    def is_transductive(self, settings: "MethodSettings") -> bool:
+        return "queries" in self.needs or settings.transductive
+
+    def load(self) -> Any:
+        return resolve_name(self.code)
+
+    def settings_class(self) -> type["MethodSettings"]:
+        settings_class: type[MethodSettings] = resolve_name(self.settings)
+        return settings_class

@@ -1,0 +1,72 @@
+"""Samples without their labels, and the interface of whatever scores them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fslcli.engine.split import Split
+
+CPU_BLOCK_VALUES, CUDA_BLOCK_VALUES = 2**20, 2**24
+"""Feature values that are gathered at once. On a CPU, a block should stay in cache."""
+
+
+class SampleBank:
+    """A split's features on the device, and its images on the host."""
+
+    def __init__(self, split: Split, device: torch.device) -> None:
+        self.features = torch.as_tensor(split.features, device=device)
+        self.images, self.views = split.images, split.views
+        self._transformed: tuple[object, Tensor] | None = None
+
+    def transformed(self, transform: Callable[[Tensor], Tensor]) -> Tensor:
+        """All rows, transformed. The result is kept, since thousands of episodes share the rows."""
+        latest = self._transformed
+        if latest is None or latest[0] != transform:
+            latest = self._transformed = transform, transform(self.features)
+        return latest[1]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Some rows of a split for each episode. They are gathered only when asked for."""
+
+    bank: SampleBank
+    rows: np.ndarray
+    """[episode, sample]"""
+
+    @property
+    def features(self) -> Tensor:
+        """[episode, sample, feature], from the pretrained backbone."""
+        return _gather(self.bank.features, self.rows)
+
+    @property
+    def images(self) -> Tensor:
+        """uint8 [episode, sample, side, side, 3]"""
+        assert self.bank.images is not None, "The method's needs must include images."
+        return torch.as_tensor(self.bank.images[self.rows], device=self.bank.features.device)
+
+    def blocks(self, transform: Callable[[Tensor], Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        """A few episodes at a time, with their transformed features [episode, sample, feature]."""
+        features = self.bank.transformed(transform)
+        values = CUDA_BLOCK_VALUES if features.is_cuda else CPU_BLOCK_VALUES
+        step = max(1, values // (self.rows.shape[1] * features.shape[1]))
+        for start in range(0, len(self.rows), step):
+            episodes = slice(start, start + step)
+            yield episodes, _gather(features, self.rows[episodes])
+
+
+def _gather(features: Tensor, rows: np.ndarray) -> Tensor:
+    flat_rows = torch.as_tensor(rows.ravel(), device=features.device)
+    return features.index_select(0, flat_rows).view(*rows.shape, -1)
+
+
+class Predictor(Protocol):
+    """What a method returns: a classifier for each episode of its task."""
+
+    def scores(self, queries: Samples) -> Tensor:
+        """Logits [episode, query, class]."""
+        ...

@@ -1,0 +1,128 @@
+"""What a method is given."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fslcli.data.bank import ImageBank
+from fslcli.data.rng import EpisodeRng
+from fslcli.engine.head import LinearHead
+from fslcli.engine.split import LayerGroups
+
+MAX_OVERSAMPLED_ROWS = 20_000
+
+
+def episodes_in_cache(tensor: Tensor, values: int = 2**19) -> int:
+    """How many episodes of [episode, ...] fit in a CPU's cache. A GPU takes them all at once."""
+    return len(tensor) if tensor.is_cuda else max(1, values // tensor[0].numel())
+
+
+class Base:
+    """The base split or an unlabelled pool. Its statistics are computed on first use."""
+
+    def __init__(
+        self, features: Tensor, labels: np.ndarray | None, images: ImageBank | None = None
+    ) -> None:
+        self.features, self.labels, self.images = features, labels, images
+        self._factors: dict[int, Tensor] = {}
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self.features.mean(0)
+
+    @cached_property
+    def norms(self) -> Tensor:
+        return self.features.norm(dim=1).clamp(min=1e-12)
+
+    @cached_property
+    def class_rows(self) -> list[Tensor]:
+        assert self.labels is not None
+        order = torch.as_tensor(np.argsort(self.labels, kind="stable"), device=self.features.device)
+        return list(order.split(np.unique(self.labels, return_counts=True)[1].tolist()))
+
+    @cached_property
+    def class_means(self) -> Tensor:
+        return torch.stack([self.features[rows].mean(0) for rows in self.class_rows])
+
+    def covariance_factor(self, index: int) -> Tensor:
+        """An upper triangular A [rank, feature] such that A^T A is a class's unbiased covariance."""
+        if index not in self._factors:
+            centred = self.features[self.class_rows[index]] - self.class_means[index]
+            self._factors[index] = (
+                torch.linalg.qr(centred, mode="r").R / max(len(centred) - 1, 1) ** 0.5
+            )
+        return self._factors[index]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One or more episodes of the same shape. It never holds query labels."""
+
+    support: Tensor
+    """[episode, sample, feature], from the pretrained backbone."""
+    classes: np.ndarray
+    """[sample]: each support sample's class, from 0. It is the same in all episodes."""
+    rng: EpisodeRng
+    base: Base | None = None
+    teacher: LinearHead | None = None
+    query: Tensor | None = None
+    """[episode, query, feature], for transductive methods only."""
+    images: Tensor | None = None
+    """uint8 [episode, sample, side, side, 3]: the support images."""
+    groups: LayerGroups = ()
+    """Set if `support` has summaries of middle layers after the usual features."""
+    class_names: np.ndarray | None = None
+    """[episode, class]"""
+
+    @property
+    def ways(self) -> int:
+        return int(self.classes.max()) + 1
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """The array on the task's device. Floating-point values become float32."""
+        return torch.as_tensor(
+            array,
+            dtype=torch.float32 if array.dtype.kind == "f" else None,
+            device=self.support.device,
+        )
+
+    @cached_property
+    def one_hot(self) -> Tensor:
+        """[sample, class]"""
+        return self.tensor(np.eye(self.ways, dtype=np.float32)[self.classes])
+
+    @cached_property
+    def _is_sorted_and_balanced(self) -> bool:
+        return np.array_equal(
+            self.classes, np.arange(self.ways).repeat(len(self.classes) // self.ways)
+        )
+
+    def class_means(self, support: Tensor) -> Tensor:
+        if self._is_sorted_and_balanced:
+            return support.unflatten(-2, (self.ways, -1)).mean(-2)
+        return (self.one_hot / self.one_hot.sum(0)).T @ support
+
+    def oversampled(self) -> "Task":
+        """The task with small classes repeated, since most methods would favour a larger class."""
+        if self._is_sorted_and_balanced:
+            return self
+        members = [np.flatnonzero(self.classes == label) for label in range(self.ways)]
+        size = min(max(map(len, members)), MAX_OVERSAMPLED_ROWS // self.ways)
+        rows = np.concatenate([np.resize(member, max(size, len(member))) for member in members])
+        index = self.tensor(rows)
+        images = None if self.images is None else self.images[:, index]
+        return replace(
+            self, support=self.support[:, index], classes=self.classes[rows], images=images
+        )
+
+    def initial_weights(self, purpose: str, *shape: int) -> Tensor:
+        """[episode, *shape], drawn as `nn.Linear` draws its initial weights."""
+        return (
+            self.tensor(self.rng.uniform(purpose, *shape))
+            .mul_(2)
+            .sub_(1)
+            .div_(self.support.shape[2] ** 0.5)
+        )

@@ -1,0 +1,47 @@
+"""From rows of a split to a task. Episodes and a user's support folder both come through here."""
+
+import numpy as np
+import torch
+
+from fslcli.data.bank import ImageBank
+from fslcli.data.rng import EpisodeRng
+from fslcli.engine.samples import SampleBank, Samples
+from fslcli.engine.split import Split
+from fslcli.engine.task import Base, Task
+
+
+class TaskBuilder:
+    def __init__(self, split: Split, base: Split | None, seed: int, device: torch.device) -> None:
+        self.split, self.seed, self.device = split, seed, device
+        self.bank = SampleBank(split, device)
+        self.class_names = np.array(split.class_names, object)
+        self.base = None
+        if base:
+            images = ImageBank(base.images.stored, device) if base.images else None
+            self.base = Base(torch.as_tensor(base.features, device=device), base.labels, images)
+
+    def rng(self, episodes: range) -> EpisodeRng:
+        return EpisodeRng(self.seed, episodes)
+
+    def samples(self, rows: np.ndarray) -> Samples:
+        """`rows` is [episode, sample]."""
+        return Samples(self.bank, rows)
+
+    def task(
+        self, episodes: range, rows: np.ndarray, classes: np.ndarray, labels: np.ndarray
+    ) -> Task:
+        """The task whose support set is `rows` [episode, sample].
+
+        `classes` [sample] numbers their classes from 0, and `labels` [episode, class] gives the
+        split's label for each of those numbers.
+        """
+        support = self.samples(rows)
+        return Task(
+            support.features,
+            classes,
+            self.rng(episodes),
+            self.base,
+            images=support.images if self.split.images else None,
+            groups=self.split.groups,
+            class_names=self.class_names[labels],
+        )

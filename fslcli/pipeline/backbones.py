@@ -1,0 +1,131 @@
+"""Backbone files: pretrained here, or taken from timm."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fslcli.errors import UserError
+from fslcli.pipeline.images import Dataset, images_for
+from fslcli.pipeline.run import Run
+from fslcli.runtime import distributed
+from fslcli.runtime.progress import note, progress
+from fslcli.settings.base import values_of
+from fslcli.settings.pretraining import PretrainSettings
+from fslcli.store.atomic import replacing
+from fslcli.store.info import BackboneInfo
+from fslcli.store.kinds import BackboneFile, ImagesFile
+from fslcli.store.workspace import Workspace
+from fslcli.store.writing import Content, in_group
+
+if TYPE_CHECKING:
+    from fslcli.recipes.loop import Training
+
+SECONDS_BETWEEN_SAVES = 30.0
+
+
+def timm_info(name: str) -> BackboneInfo:
+    """What a timm model's file will say of itself. This downloads nothing."""
+    from fslcli.models import pretrained
+
+    return BackboneInfo(
+        spec=pretrained.spec_for(name), dataset="", recipe="timm", outside_data=True
+    )
+
+
+def timm_backbone(workspace: Workspace, info: BackboneInfo) -> BackboneFile:
+    """timm's weights as a backbone file, so that later files are tied to these very weights."""
+    run = Run(workspace)
+
+    def make(scratch: Path) -> Content:
+        return content_for(info, None)
+
+    return run.get_or_make(
+        run.entry(BackboneFile, info.spec.name, {"name": info.spec.name}, {}), make
+    )
+
+
+def content_for(info: BackboneInfo, weights: dict[str, np.ndarray] | None) -> Content:
+    """Load weights into their network, which checks them. Without any, timm downloads them."""
+    from fslcli.models.encoder import Encoder
+    from fslcli.runtime.device import choose_runtime
+
+    runtime = choose_runtime("cpu")
+    with runtime.seeded(0):
+        return Content(in_group("weights", Encoder(info.spec, runtime, weights).weights()), info)
+
+
+def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) -> BackboneFile:
+    images = images_for(run.workspace, dataset, settings.backbone, split_seed=settings.seed)
+    if "base" not in images.identities:
+        raise UserError(
+            f"{dataset.name} has no base classes to pretrain on. "
+            "Evaluate on it with `fsl adapt --dataset`."
+        )
+
+    def make(scratch: Path) -> Content:
+        training = _train(run, scratch / "training.pt", images, settings)
+        curve = {
+            name: np.array([epoch[name] for epoch in training.curve]) for name in training.curve[-1]
+        }
+        arrays = in_group("weights", training.encoder.weights()) | in_group("curve", curve)
+        arrays["classes"] = images.read_names("base/classes")
+        info = BackboneInfo(
+            spec=settings.backbone,
+            dataset=dataset.name,
+            recipe=settings.recipe,
+            generations=settings.distill.generations,
+            fill=settings.augment.fill,
+        )
+        return Content(
+            arrays, info, training.runtime.provenance() | {"processes": distributed.world_size()}
+        )
+
+    label = f"{images.info.dataset}-{settings.backbone.name}-{settings.recipe}-{settings.epochs}ep"
+    return run.get_or_make(
+        run.entry(BackboneFile, label, values_of(settings), {"images": images}), make
+    )
+
+
+def _train(
+    run: Run, checkpoint: Path, images: ImagesFile, settings: PretrainSettings
+) -> "Training":
+    from fslcli.data.bank import ImageBank
+    from fslcli.recipes.loop import Training
+    from fslcli.recipes.validation import Validation
+
+    runtime, validation = run.runtime(), None
+    if settings.val_episodes and "val" in images.identities and distributed.is_main():
+        val_split = (
+            images.map("val/images"),
+            images.read("val/labels"),
+            images.read_names("val/classes"),
+        )
+        validation = Validation(*val_split, settings.val_episodes)
+    with runtime.seeded(settings.seed):
+        bank = ImageBank(images.map("base/images"), runtime.device)
+        training = Training(settings, bank, images.read("base/labels"), runtime)
+        if distributed.broadcast(checkpoint.exists()):
+            training.load(checkpoint)
+            note(f"Resuming in epoch {training.epoch + 1}, after step {training.step}.")
+        saved_at = time.monotonic()
+        total, done = training.images_before(training.epochs), training.images_seen
+        with progress("Pretraining", total, "image", done, training.cost_of_first) as advance:
+            for count in training.run(validation or (lambda encoder: {})):
+                advance(count, _status(training))
+                if distributed.is_main() and time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
+                    with replacing(checkpoint) as draft, draft.open("wb") as file:
+                        training.save(file)
+                    saved_at = time.monotonic()
+    return training
+
+
+def _status(training: "Training") -> str:
+    if not training.curve:
+        return ""
+    latest = training.curve[-1]
+    status = f"epoch {len(training.curve)}/{training.epochs}: loss {latest['loss']:.2f}"
+    if scores := [f"{value:.1f}" for name, value in latest.items() if name.startswith("val")]:
+        status += f", val {'/'.join(scores)}%"
+    return status

@@ -1,0 +1,106 @@
+"""The cells of a table: methods or a suite's rows, times ways, shots and a grid of settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from fslcli.errors import UserError, unknown
+from fslcli.methods import METHODS, canonical_name
+from fslcli.pipeline.run import PathLike
+from fslcli.settings.base import flatten, values_of
+from fslcli.settings.episodes import episode_flags
+from fslcli.settings.methods import FIRTH_GRID
+from fslcli.settings.suites import Suite, SuiteRow, load_suite
+
+Choices = Mapping[str, Sequence[Any]]
+DEFAULT_METHODS = ("ncm", "logistic", "firth")
+FIRTH_KEYS = {"firth": "lp.firth", "lpftfb": "lp.firth", "dc": "dc.firth"}
+"""What the key `firth` stands for in --grid and --tune. `logistic` has a setting of that name."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    entry: SuiteRow
+    method: str
+    overrides: dict[str, Any]
+    grid_point: dict[str, Any]
+    """The part of `overrides` that comes from --grid."""
+    candidates: list[dict[str, Any]]
+    """The values that --tune chooses among. It is empty if nothing is tuned."""
+
+
+def suite_of(suite: PathLike | None, methods: list[str]) -> Suite:
+    """The suite that was named, or one with a row for each method."""
+    if suite and methods:
+        raise UserError("A suite names its own methods. Give either --suite or --method.")
+    if suite:
+        return load_suite(suite)
+    return Suite(
+        title="",
+        rows=tuple(SuiteRow(method=name) for name in dict.fromkeys(methods or DEFAULT_METHODS)),
+    )
+
+
+def cells_of(
+    suite: Suite,
+    ways: list[int],
+    shots: list[int],
+    given: dict[str, Any],
+    grid: Choices,
+    tune: Choices,
+) -> list[Cell]:
+    """A setting applies to the methods that have it. The settings that define a suite's row win."""
+    methods = [canonical_name(entry.method) for entry in suite.rows]
+    _check_keys(methods, given, grid, tune)
+    all_ways = _shape_values(ways, "episode.way" in given, suite.ways)
+    all_shots = _shape_values(shots, "episode.shot" in given, suite.shots)
+    cells = []
+    for way, shot, (entry, method) in product(
+        all_ways, all_shots, zip(suite.rows, methods, strict=True)
+    ):
+        fixed = flatten(entry.set)
+        free_keys = _keys(method) - fixed.keys()
+        overrides = episode_flags(episodes=suite.episodes)
+        overrides |= {key: value for key, value in given.items() if key in free_keys}
+        overrides |= episode_flags(way, shot)
+        candidates = [values for values in _combinations(tune, method, free_keys) if values]
+        for point in _combinations(grid, method, free_keys):
+            cells.append(Cell(entry, method, overrides | point | fixed, point, candidates))
+    return cells
+
+
+def _shape_values(
+    flags: list[int], is_set: bool, suite_values: Sequence[int]
+) -> Sequence[int | None]:
+    """The ways or the shots to run. None leaves the setting as it is."""
+    if flags:
+        return flags
+    return suite_values if suite_values and not is_set else [None]
+
+
+def _keys(method: str) -> set[str]:
+    return set(values_of(METHODS[method].settings_class()()))
+
+
+def _check_keys(methods: list[str], given: dict[str, Any], grid: Choices, tune: Choices) -> None:
+    known = set().union(*map(_keys, methods))
+    shorthand = {"firth"} if FIRTH_KEYS.keys() & methods else set()
+    if unknown_keys := (given.keys() | (grid.keys() | tune.keys()) - shorthand) - known:
+        raise unknown(
+            f"{' or '.join(dict.fromkeys(methods))} setting", min(unknown_keys), sorted(known)
+        )
+    for key, values in (*grid.items(), *tune.items()):
+        if not values and not key.endswith("firth"):
+            raise UserError(f"{key} needs values to try, as in {key}=1,2,3.")
+    if any(key.startswith("episode.") for key in tune):
+        raise UserError("The episodes' settings cannot be tuned. Use --grid for them.")
+
+
+def _combinations(choices: Choices, method: str, free_keys: set[str]) -> list[dict[str, Any]]:
+    axes = {}
+    for key, values in choices.items():
+        setting = FIRTH_KEYS.get(method, key) if key == "firth" else key
+        if setting in free_keys:
+            axes[setting] = values or FIRTH_GRID
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]

@@ -1,0 +1,161 @@
+"""A command's inputs: enough to resolve its settings, and the way from them to its features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fslcli.errors import UserError
+from fslcli.pipeline.backbones import timm_backbone
+from fslcli.pipeline.features import evaluated_images, features_for
+from fslcli.pipeline.images import Dataset
+from fslcli.pipeline.run import PathLike, Run
+from fslcli.pipeline.sources import SOURCE_KINDS, NoSource, SourceFile, find_source
+from fslcli.pipeline.support import SupportSet, support_features
+from fslcli.runtime import distributed
+from fslcli.runtime.progress import note
+from fslcli.settings.images import ExtractSettings
+from fslcli.store.info import BackboneInfo
+from fslcli.store.kinds import BackboneFile, FeaturesFile, LabelsFile
+
+DEFAULT_SUPPORT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+
+
+@dataclass(frozen=True)
+class InputFlags:
+    """The arguments and flags that choose a command's inputs."""
+
+    paths: Sequence[PathLike] = ()
+    backbone: str | None = None
+    dataset: PathLike | None = None
+    data: PathLike | None = None
+    download: bool = False
+    support: PathLike | None = None
+    unlabeled: PathLike | None = None
+
+    def find(
+        self, run: Run, kinds: Sequence[str] = SOURCE_KINDS, required: bool = True
+    ) -> "Inputs":
+        """Find the inputs without making or downloading anything.
+
+        With `required` false, which is for --show-config, there may be no file to start from.
+        """
+        if self.unlabeled and not self.support:
+            raise UserError("--unlabeled adds a pool to a support set. Give that with --support.")
+        if self.support and self.dataset:
+            raise UserError(
+                "--support uses your own images, and --dataset a data set. Give one of the two."
+            )
+        if self.support:
+            if distributed.world_size() > 1:
+                raise UserError(
+                    "--support is one task, which one process does. Run it without torchrun."
+                )
+            support = SupportSet.read(self.support, self.unlabeled)
+            backbone = self.backbone or (None if self.paths else DEFAULT_SUPPORT_BACKBONE)
+            source = find_source(run.workspace, self.paths, None, backbone, ["backbone"])
+            return Inputs(run, source, support=support)
+
+        dataset = Dataset.of(self.dataset, self.data, self.download) if self.dataset else None
+        try:
+            inputs = Inputs(
+                run, find_source(run.workspace, self.paths, dataset, self.backbone, kinds)
+            )
+        except NoSource as error:
+            if required:
+                raise
+            note(f"{error}\nThese are the settings for the published backbone.")
+            return Inputs(run, None, dataset)
+        if inputs.is_support and dataset:
+            raise UserError(
+                "These labels belong to a support set of your own. Leave out --dataset."
+            )
+        if not dataset and (self.data or self.download) and inputs.dataset_name:
+            dataset = Dataset.of(inputs.dataset_name, self.data, self.download)
+        if dataset and dataset.name != inputs.dataset_name:
+            dataset.require_exists()
+        return replace(inputs, dataset=dataset)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    run: Run
+    source: SourceFile | BackboneInfo | None
+    """A file, or the description of a timm model that has yet to be downloaded."""
+    dataset: Dataset | None = None
+    """Set if the flags ask for one. Otherwise the source's own data set is meant."""
+    support: SupportSet | None = None
+
+    @property
+    def backbone(self) -> BackboneInfo | None:
+        """None for imported features."""
+        return self.source.backbone if isinstance(self.source, SourceFile) else self.source
+
+    @property
+    def labels(self) -> LabelsFile | None:
+        return self.source if isinstance(self.source, LabelsFile) else None
+
+    @property
+    def is_support(self) -> bool:
+        """Whether the task is the user's own support set, and not a data set's episodes."""
+        return bool(self.support or (self.labels and self.labels.info.is_support))
+
+    @property
+    def dataset_name(self) -> str:
+        if self.dataset:
+            return self.dataset.name
+        return self.source.info.dataset if isinstance(self.source, SourceFile) else ""
+
+    def features(self, with_images: bool = False) -> FeaturesFile:
+        """The features that were named, or else the backbone's under the default settings.
+
+        `with_images` also stores a support set's pixels.
+        """
+        if self.support:
+            # No other command makes a support set's features, so --force applies to them here.
+            run = replace(self.run, output=None)
+            return support_features(run, self._backbone_file(), self.support, with_images)
+        if (named := self._named_features()) and self._holds_the_dataset(named):
+            return named
+        return self.extract(self.run.for_inputs, ExtractSettings())
+
+    def extract(self, run: Run, settings: ExtractSettings) -> FeaturesFile:
+        if not self.dataset_name:
+            assert self.backbone
+            raise UserError(
+                f"{self.backbone.spec.name} has no data set of its own. Choose one with --dataset."
+            )
+        return features_for(
+            run, self._backbone_file(), self.dataset or Dataset(self.dataset_name), settings
+        )
+
+    def _named_features(self) -> FeaturesFile | None:
+        if self.labels:
+            return self.run.workspace.input_of(self.labels, "features", FeaturesFile)
+        return self.source if isinstance(self.source, FeaturesFile) else None
+
+    def _backbone_file(self) -> BackboneFile:
+        if isinstance(self.source, BackboneFile):
+            return self.source
+        if isinstance(self.source, BackboneInfo):
+            return timm_backbone(self.run.workspace, self.source)
+        features = self._named_features()
+        assert features
+        if "backbone" not in features.inputs:
+            raise UserError(
+                f"{features.path} holds imported features of {features.info.dataset}, so it "
+                "cannot be used on other images. Leave out --dataset and --data."
+            )
+        return self.run.workspace.input_of(features, "backbone", BackboneFile)
+
+    def _holds_the_dataset(self, features: FeaturesFile) -> bool:
+        """Two folders may have the same name, so a folder is compared by its images."""
+        dataset, workspace = self.dataset, self.run.workspace
+        if not dataset or dataset.name != features.info.dataset:
+            return not dataset
+        if not (dataset.folder or dataset.data):
+            return True
+        if not features.backbone:
+            # Imported features have no images to compare. A bare name only tells which are meant.
+            return dataset.is_bare_name and not dataset.data
+        backbone = workspace.find_input(features, "backbone", BackboneFile)
+        images = evaluated_images(workspace, dataset, features.backbone.spec, backbone)
+        return images.fingerprint == features.inputs.get("images", {}).get("fingerprint")

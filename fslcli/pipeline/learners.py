@@ -1,0 +1,65 @@
+"""Loading what a method needs from a features file, and handing it to the engine."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fslcli.engine.split import Split
+from fslcli.errors import UserError
+from fslcli.pipeline.episodes import evaluated_split
+from fslcli.pipeline.features import images_of
+from fslcli.pipeline.run import Run
+from fslcli.pipeline.settings import Config
+from fslcli.store.kinds import BackboneFile, FeaturesFile
+
+if TYPE_CHECKING:
+    from fslcli.engine.learner import Learner
+    from fslcli.engine.task_builder import TaskBuilder
+    from fslcli.models.encoder import Encoder
+
+
+def load_learner(
+    run: Run, features: FeaturesFile, config: Config, fits_teachers: bool = True
+) -> tuple["Learner", "TaskBuilder"]:
+    """`fits_teachers` is false if every teacher comes from a labels file."""
+    from fslcli.engine.learner import Learner
+    from fslcli.engine.task_builder import TaskBuilder
+
+    method, runtime = config.method, run.runtime()
+    split = _support_split(
+        run, features, config, method.fine_tunes or (method.needs_teacher and fits_teachers)
+    )
+    base = None
+    if {"base", "base_classes"} & method.needs and "base" in features.splits:
+        stored = features.split("base")
+        if (
+            stored.features.shape[1]
+            != features.shapes[f"{config.settings.episode.split}/features"][1]
+        ):
+            raise UserError(
+                f"{features.path}: the base split's features differ in length from the others."
+            )
+        images = (
+            images_of(run.workspace, stored)
+            if method.fine_tunes and "base" in method.needs
+            else None
+        )
+        base = Split(stored.features, stored.labels, stored.class_names, images)
+
+    def load_encoder() -> "Encoder":
+        return run.workspace.input_of(features, "backbone", BackboneFile).load_encoder(runtime)
+
+    tasks = TaskBuilder(split, base, config.settings.episode.seed, runtime.device)
+    return Learner(method, config.settings, load_encoder), tasks
+
+
+def _support_split(run: Run, features: FeaturesFile, config: Config, with_images: bool) -> Split:
+    """The split that support sets and queries are taken from."""
+    stored = evaluated_split(features, config.settings)
+    vectors, groups = stored.features, None
+    if "layers" in config.method.needs and (groups := features.info.groups):
+        vectors = np.concatenate([vectors, features.map(f"{stored.name}/middle")], axis=1)
+    images = images_of(run.workspace, stored) if with_images else None
+    return Split(
+        vectors, stored.labels, stored.class_names, images, features.info.views, groups or ()
+    )

@@ -1,0 +1,88 @@
+"""Results files as the rows of a table."""
+
+from pathlib import Path
+from typing import Any
+
+from fslcli.errors import UserError
+from fslcli.methods import METHODS
+from fslcli.pipeline.images import Dataset
+from fslcli.pipeline.results import caveats_of
+from fslcli.pipeline.run import PathLike
+from fslcli.pipeline.sources import made_from, starting_points, the_only
+from fslcli.report.comparison import Outcome, Row
+from fslcli.report.statistics import estimate
+from fslcli.store.kinds import BackboneFile, FeaturesFile, ResultsFile
+from fslcli.store.workspace import Workspace
+
+
+def outcome_of(workspace: Workspace, results: ResultsFile, label: str = "") -> Outcome:
+    accuracies, info = results.accuracies(), results.info
+    accuracy = estimate(accuracies)
+    row = Row(
+        label=label,
+        method=info.method,
+        dataset=info.dataset,
+        backbone=_backbone_title(workspace, results),
+        way=results.settings["episode.way"],
+        shot=results.settings["episode.shot"],
+        split=results.settings["episode.split"],
+        episodes=len(accuracies),
+        accuracy=accuracy.mean,
+        ci95=accuracy.ci95,
+        seconds=float(results.read("seconds").mean()),
+        transductive=info.transductive,
+        outside_data=info.backbone.outside_data if info.backbone else None,
+        file=str(results.path),
+        settings=results.settings | {"precision": results.provenance.get("precision")},
+    )
+    return Outcome(row, accuracies, info.episodes, results.inputs["features"]["fingerprint"])
+
+
+def result_caveats(workspace: Workspace, results: ResultsFile) -> list[str]:
+    if results.info.caveats is not None:
+        return results.info.caveats
+    features = workspace.find_input(results, "features", FeaturesFile)  # For files from 1.0.0.
+    return caveats_of(features) if features else []
+
+
+def _backbone_title(workspace: Workspace, results: ResultsFile) -> str:
+    """Such as "resnet12 (mini, 10 views)"."""
+    backbone, details = results.info.backbone, []
+    if backbone and backbone.dataset not in ("", results.info.dataset):
+        details.append(backbone.dataset)
+    if results.info.views > 1:
+        details.append(f"{results.info.views} views")
+    details += result_caveats(workspace, results)
+    title = backbone.title if backbone else "imported"
+    return f"{title} ({', '.join(details)})" if details else title
+
+
+def workspace_results(
+    workspace: Workspace, dataset_flag: PathLike | None = None, backbone: str | None = None
+) -> list[ResultsFile]:
+    """The results of the workspace's one fitting backbone. Of runs that differ only in length, the longest."""
+    features, results = workspace.files(FeaturesFile), workspace.files(ResultsFile)
+    dataset = Dataset.of(dataset_flag) if dataset_flag else None
+    if dataset:
+        results = [file for file in results if file.info.dataset == dataset.name]
+
+    def results_of(start: BackboneFile | FeaturesFile) -> list[ResultsFile]:
+        return made_from(results, "features", start, *made_from(features, "backbone", start))
+
+    starts = starting_points(workspace, dataset, backbone)
+    if backbone and Path(backbone).is_file():
+        starts = [BackboneFile(backbone)]
+    if not (starts := list(filter(results_of, starts))):
+        raise UserError(
+            f"{workspace.root} holds no fitting results. Run `fsl adapt` first, or give --method."
+        )
+    remedy = "Name results as arguments, or narrow them with --dataset or --backbone"
+    found = results_of(the_only(starts, "backbones or imported features", remedy))
+    longest = {file.series: file for file in sorted(found, key=lambda file: file.episode_count)}
+    method_order = {name: position for position, name in enumerate(METHODS)}
+
+    def position(file: ResultsFile) -> tuple[Any, ...]:
+        shape = (file.settings[f"episode.{key}"] for key in ("split", "way", "shot"))
+        return file.info.dataset, *shape, method_order.get(file.info.method, len(METHODS))
+
+    return sorted(longest.values(), key=position)

@@ -1,0 +1,125 @@
+"""The options that every stage shares: the workspace, the output, the device and --force."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from fslcli.errors import UserError, unknown
+from fslcli.runtime import distributed
+from fslcli.store import cache, writing
+from fslcli.store.atomic import replacing
+from fslcli.store.cache import Entry, Make
+from fslcli.store.file import File, digest
+from fslcli.store.kinds import FileT
+from fslcli.store.workspace import Workspace, readable_files
+
+if TYPE_CHECKING:
+    from fslcli.runtime.device import Runtime
+
+PathLike = str | Path
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+REVISIONS = {"images": 1, "backbone": 1, "features": 2, "labels": 1, "results": 1, "classifier": 1}
+"""Raise a kind's number when the code gives other content for the same inputs.
+
+No cached file of that kind is then reused. A change to one method raises its own `revision`.
+"""
+
+
+class RunOptions(TypedDict, total=False):
+    """Keyword arguments of every stage, named as the flags are."""
+
+    workspace: PathLike | None
+    output: PathLike | None
+    force: bool
+    device: str
+    precision: str
+
+
+@dataclass(frozen=True)
+class Run:
+    workspace: Workspace
+    output: Path | None = None
+    force: bool = False
+    device: str = "auto"
+    precision: str = "auto"
+
+    @classmethod
+    def of(cls, **options: Unpack[RunOptions]) -> "Run":
+        given: dict[str, Any] = dict(options)
+        for name in ("device", "precision"):
+            if given.get(name, "auto") == "auto":
+                given[name] = os.environ.get(f"FSL_{name.upper()}") or "auto"
+        workspace, output = Workspace(given.pop("workspace", None)), given.pop("output", None)
+        run = cls(workspace, Path(output).absolute() if output else None, **given)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", run.device):
+            raise unknown("device", run.device, ("auto", "cpu", "cuda", "cuda:N"))
+        if run.precision not in PRECISIONS:
+            raise unknown("precision", run.precision, PRECISIONS)
+        return run
+
+    @property
+    def for_inputs(self) -> "Run":
+        """The run for files that a stage makes on the way. -o and --force do not apply to them."""
+        return replace(self, output=None, force=False)
+
+    @property
+    def arithmetic(self) -> tuple[str, str]:
+        """Device and precision as they were asked for, which is how they enter a file's key."""
+        return self.device.partition(":")[0], self.precision
+
+    def runtime(self) -> "Runtime":
+        from fslcli.runtime.device import choose_runtime
+
+        return choose_runtime(self.device, self.precision)
+
+    def entry(
+        self,
+        file_class: type[FileT],
+        label: str,
+        settings: Mapping[str, Any],
+        inputs: Mapping[str, File],
+        extra: object = None,
+        method_revision: int = 0,
+    ) -> Entry[FileT]:
+        """The cache entry for these settings and inputs. `extra` is whatever else decides it."""
+        kind = file_class.KIND
+        uncounted = {key: value for key, value in settings.items() if key != "episode.count"}
+        fingerprints = {role: file.fingerprint for role, file in inputs.items()}
+        revision = REVISIONS[kind] + method_revision  # Both only rise, so no sum comes twice.
+        series = digest(kind, revision, uncounted, fingerprints, self.arithmetic, extra)
+        return Entry(file_class, label, series, settings, inputs)
+
+    def get_or_make(self, entry: Entry[FileT], make: Make) -> FileT:
+        """The entry's file, copied to -o if that was given. The workspace keeps its own copy."""
+        self.check_output(entry.file_class.KIND, *entry.inputs.values())
+        file = cache.get_or_make(self.workspace, entry, make, self.force)
+        if not self.output:
+            return file
+        # A cached file is copied again too, so that make and Snakemake see a new output.
+        if distributed.is_main():
+            with replacing(self.output) as draft:
+                writing.copy(file, draft)
+        distributed.barrier()
+        return entry.file_class(self.output)
+
+    def check_output(self, kind: str, *inputs: File) -> None:
+        """Refuse an -o that would overwrite an input, or anything but an fsl file of this kind."""
+        if not self.output or not self.output.exists():
+            return
+        if any(self.output.samefile(file.path) for file in inputs):
+            raise UserError(f"-o {self.output} is an input of this command. Choose another name.")
+        if not any(file.kind == kind for file in readable_files([self.output], File)):
+            raise UserError(
+                f"-o {self.output} exists, and is not a {kind} file that fsl wrote. "
+                "Choose another name, or remove it."
+            )
+
+
+def as_list(values: Any) -> list[Any]:
+    """An argument that may be None, one value or several."""
+    if values is None:
+        return []
+    return list(values) if isinstance(values, list | tuple | range) else [values]

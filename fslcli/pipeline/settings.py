@@ -1,0 +1,143 @@
+"""The one resolver of a method's settings. A run and its --show-config both call it.
+
+From weakest to strongest: the settings class's own defaults; its defaults for the data, backbone
+and preset at hand; what a labels file was made with; and the user's.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fslcli.engine.method import Method
+from fslcli.errors import UserError, unknown
+from fslcli.methods import METHODS, canonical_name
+from fslcli.pipeline.inputs import Inputs
+from fslcli.settings.base import Overrides, as_toml, build, flatten, values_of
+from fslcli.settings.episodes import MAX_SHOTS
+from fslcli.settings.images import published_input
+from fslcli.settings.methods import Context, CrossValidationSettings, MethodSettings
+from fslcli.settings.pretraining import PRESETS
+
+PSEUDOLABEL = Method(
+    "fslcli.methods.teacher:fit", "fslcli.settings.methods:LabelSettings", {"teacher", "base"}
+)
+"""What `fsl pseudolabel` runs: the method `teacher`, with the entropy filter's settings."""
+DEFAULT_SIZE = 224
+
+
+@dataclass(frozen=True)
+class Config:
+    """A method with all of its settings."""
+
+    name: str
+    method: Method
+    settings: MethodSettings
+    cross_validation: CrossValidationSettings | None = None
+    """Set when the result is a classifier."""
+    is_support: bool = False
+
+    def values(self) -> dict[str, Any]:
+        return values_of(self.settings) | (
+            values_of(self.cross_validation) if self.cross_validation else {}
+        )
+
+    def to_toml(self) -> str:
+        """A support set decides the episode's shape, so --config must not be given it again."""
+        hidden = [key for key in self.values() if self.is_support and _is_shape(key)]
+        return "\n".join(
+            as_toml(part, hidden) for part in (self.settings, self.cross_validation) if part
+        )
+
+
+def resolve_method(
+    inputs: Inputs, name: str | None, preset: str | None, overrides: Overrides
+) -> Config:
+    """The method and settings of `adapt`, or of one row of `benchmark`."""
+    name = canonical_name(name or _default_method(inputs))
+    method, given = METHODS[name], flatten(overrides)
+    if not inputs.is_support:
+        return Config(name, method, _resolve(inputs, name, method, preset, given))
+
+    folds = given.pop("folds", 2 if method.fine_tunes else 5)
+    settings = _resolve(inputs, name, method, preset, given)
+    if method.is_transductive(settings):
+        raise UserError(
+            f"{name} is transductive here: it needs its queries beforehand, so it cannot make a classifier."
+        )
+    return Config(
+        name, method, settings, build(CrossValidationSettings, {"folds": folds}), is_support=True
+    )
+
+
+def resolve_pseudolabel(inputs: Inputs, preset: str | None, overrides: Overrides) -> Config:
+    settings = _resolve(inputs, "pseudolabel", PSEUDOLABEL, preset, flatten(overrides))
+    return Config("pseudolabel", PSEUDOLABEL, settings, is_support=inputs.is_support)
+
+
+def _default_method(inputs: Inputs) -> str:
+    if inputs.labels or (inputs.support and inputs.support.pool):
+        return "felmi"
+    return "auto" if inputs.support else "logistic"
+
+
+def _is_shape(key: str) -> bool:
+    return key.startswith("episode.") and key != "episode.seed"
+
+
+def _resolve(
+    inputs: Inputs, name: str, method: Method, preset: str | None, given: dict[str, Any]
+) -> MethodSettings:
+    preset = preset or ("fast" if inputs.is_support else "paper")
+    if preset not in PRESETS:
+        raise unknown("preset", preset, PRESETS)
+    if inputs.is_support and (shape_keys := list(filter(_is_shape, given))):
+        raise UserError(
+            f"A support set has its own classes and images, so {shape_keys[0]} does not apply. Leave it out."
+        )
+    settings_class, inherited = method.settings_class(), inherited_settings(inputs, method)
+    chosen = _support_shape(inputs) | inherited | given
+    episode_values = {key: value for key, value in chosen.items() if key.startswith("episode.")}
+    episode = build(MethodSettings, episode_values).episode
+    context = _context(inputs, episode.way, episode.shot, preset)
+    settings = build(settings_class, settings_class.defaults(context), chosen, owner=name)
+
+    for key, value in values_of(settings).items():
+        is_fixed = (
+            key in inherited and key.startswith(("episode.", "teacher.")) and key != "episode.count"
+        )
+        if inputs.labels and is_fixed and value != inherited[key]:
+            raise UserError(
+                f"{inputs.labels.path} was made with {key} = {inherited[key]}, not {value}. "
+                "Give that setting to `fsl pseudolabel`, or start from the features."
+            )
+    return settings
+
+
+def inherited_settings(inputs: Inputs, method: Method) -> dict[str, Any]:
+    """The settings of a labels file hold for what is made from it, where the method has them."""
+    if not inputs.labels:
+        return {}
+    keys = values_of(method.settings_class()())
+    return {key: value for key, value in inputs.labels.settings.items() if key in keys}
+
+
+def _support_shape(inputs: Inputs) -> dict[str, Any]:
+    """A support set is one episode. Its mean class size stands for the number of shots."""
+    if not inputs.support:
+        return {}
+    sizes = np.bincount(inputs.support.photos.labels)
+    shot = min(max(1, round(float(sizes.mean()))), MAX_SHOTS)
+    return {"episode.way": len(sizes), "episode.shot": shot, "episode.count": 1}
+
+
+def _context(inputs: Inputs, way: int, shot: int, preset: str) -> Context:
+    # A support folder's name says nothing about its images.
+    dataset, backbone = "" if inputs.is_support else inputs.dataset_name, inputs.backbone
+    if backbone:
+        pretrained_on, size, fill = backbone.dataset, backbone.spec.size, backbone.fill
+    elif inputs.source is None and dataset:  # --show-config, before there is a backbone.
+        pretrained_on, size, fill = dataset, published_input(dataset, s2m2=False)["size"], None
+    else:
+        pretrained_on, size, fill = "", DEFAULT_SIZE, None
+    return Context(dataset, pretrained_on, size, way, shot, preset, fill, inputs.is_support)

@@ -1,0 +1,150 @@
+"""Finding the file that a command starts from. Nothing is made here."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fslcli.errors import UserError
+from fslcli.pipeline.backbones import timm_info
+from fslcli.pipeline.images import Dataset
+from fslcli.pipeline.run import PathLike
+from fslcli.runtime.progress import note
+from fslcli.settings.images import ARCHITECTURES
+from fslcli.store.file import File
+from fslcli.store.info import BackboneInfo
+from fslcli.store.kinds import BackboneFile, FeaturesFile, FileT, LabelsFile, open_file
+from fslcli.store.workspace import Workspace
+
+SourceFile = BackboneFile | FeaturesFile | LabelsFile
+SOURCE_KINDS = ("backbone", "features", "labels")
+"""In the order of the pipeline: each is made from the one before."""
+
+
+class NoSource(UserError):
+    """The command names no input, and the workspace holds none that fits, or several."""
+
+
+def find_source(
+    workspace: Workspace,
+    paths: Sequence[PathLike],
+    dataset: Dataset | None,
+    backbone: str | None,
+    kinds: Sequence[str] = SOURCE_KINDS,
+) -> SourceFile | BackboneInfo:
+    """The file given, else the one that --backbone names, else the workspace's only one that fits.
+
+    For a timm model that is not in the workspace yet, the result is its description.
+    """
+    if paths:
+        file = _last_in_pipeline(workspace, [open_file(path, *kinds) for path in paths])
+        if (
+            backbone
+            and not _is_called(file, backbone)
+            and not _comes_from(workspace, file, backbone)
+        ):
+            raise UserError(
+                f"{file.path} was made from another backbone than {backbone}. Give just one of the two."
+            )
+        return file
+    if backbone and (Path(backbone).is_file() or "/" in backbone or backbone.endswith(".h5")):
+        in_workspace = workspace.root / backbone
+        is_there = in_workspace.is_file() and not Path(backbone).exists()
+        return BackboneFile(in_workspace if is_there else backbone)
+    if found := [
+        file for file in starting_points(workspace, dataset, backbone) if file.kind in kinds
+    ]:
+        remedy = "Name one as the argument, or narrow them with --dataset or --backbone"
+        return the_only(found, "backbones or imported features", remedy)
+    if backbone and backbone not in ARCHITECTURES:
+        return timm_info(backbone)
+    raise NoSource(
+        f"{workspace.root} holds no {backbone or 'backbone'} to start from. "
+        "Run `fsl pretrain` or `fsl import` first, or name a timm model with --backbone."
+    )
+
+
+def starting_points(
+    workspace: Workspace, dataset: Dataset | None, backbone: str | None
+) -> list[BackboneFile | FeaturesFile]:
+    """The workspace's backbones and imported features that fit --dataset and --backbone."""
+    features = workspace.files(FeaturesFile)
+    found: list[BackboneFile | FeaturesFile] = [*workspace.files(BackboneFile)]
+    found += [file for file in features if not file.backbone]
+    found = [file for file in found if not backbone or _is_called(file, backbone)]
+
+    # A timm model that was only fetched for --support does not compete with other backbones.
+    for_episodes = [file for file in features if not file.info.is_support]
+    used = [
+        file
+        for file in found
+        if not (file.backbone and file.backbone.recipe == "timm")
+        or made_from(for_episodes, "backbone", file)
+    ]
+    found = used or found
+    if not dataset:
+        return found
+    extracted = [file for file in features if file.info.dataset == dataset.name]
+    related = [
+        file
+        for file in found
+        if file.info.dataset == dataset.name or made_from(extracted, "backbone", file)
+    ]
+    if not related:
+        dataset.require_exists()
+    return related or [file for file in found if isinstance(file, BackboneFile)]
+
+
+def the_only(files: Sequence[FileT], description: str, remedy: str) -> FileT:
+    if len(files) > 1:
+        listing = "".join(f"\n  {file.path}" for file in files)
+        raise NoSource(f"Several {description} in the workspace fit. {remedy}:{listing}")
+    note(f"Using {files[0].path}")
+    return files[0]
+
+
+def made_from(files: Sequence[FileT], role: str, *sources: File) -> list[FileT]:
+    """Those of `files` whose input of this role is one of `sources`."""
+    fingerprints = {source.stated_fingerprint for source in sources}
+    return [file for file in files if file.inputs.get(role, {}).get("fingerprint") in fingerprints]
+
+
+def _is_called(file: SourceFile, name: str) -> bool:
+    """Whether `name` is the backbone's architecture or title, the file's name, or its key's start."""
+    names = (file.backbone.spec.name, file.backbone.title) if file.backbone else ("imported",)
+    return name in (*names, file.path.name) or (len(name) >= 4 and file.key.startswith(name))
+
+
+def _ancestor(workspace: Workspace, file: SourceFile, kind: str) -> SourceFile:
+    """Follow a file's inputs back to this kind, or as far as they go."""
+    if isinstance(file, LabelsFile) and kind != "labels":
+        file = workspace.input_of(file, "features", FeaturesFile)
+    if kind == "backbone" and "backbone" in file.inputs:
+        file = workspace.input_of(file, "backbone", BackboneFile)
+    return file
+
+
+def _comes_from(workspace: Workspace, file: SourceFile, backbone_path: str) -> bool:
+    if not Path(backbone_path).is_file():
+        return False
+    return (
+        _ancestor(workspace, file, "backbone").fingerprint
+        == BackboneFile(backbone_path).fingerprint
+    )
+
+
+def _last_in_pipeline(workspace: Workspace, files: list[SourceFile]) -> SourceFile:
+    """Of several files, the one that was made from all the others."""
+    *earlier, last = sorted(files, key=lambda file: SOURCE_KINDS.index(file.kind))
+    for other in earlier:
+        if _ancestor(workspace, last, other.kind).fingerprint == other.fingerprint:
+            continue
+        if other.kind == last.kind:
+            raise UserError(
+                f"This command takes one {last.kind} file, and got {other.path} and {last.path}. "
+                "To compare them, use `fsl benchmark`."
+            )
+        stage = "pseudolabel" if last.kind == "labels" else "extract-features"
+        raise UserError(
+            f"The {last.kind} in {last.path} were made from another {other.kind} file than "
+            f"{other.path}. Give just one of the two, or run `fsl {stage} {other.path}`."
+        )
+    return last

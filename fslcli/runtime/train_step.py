@@ -1,0 +1,96 @@
+"""One optimiser step, as pretraining and fine-tuning both take it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fslcli.runtime.device import Runtime
+from fslcli.runtime.graphs import CudaGraphStep
+
+FIRST_LOSS_SCALE = 2.0**10
+
+
+class TrainStep:
+    """Steps fused optimisers down `loss(*batch)`, without waiting for the device.
+
+    Rates, momenta and the running loss are tensors that change in place, so one captured graph serves for good.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Tensor],
+        optimizers: Sequence[torch.optim.Optimizer],
+        runtime: Runtime,
+        graphs: bool = True,
+        grow_loss_scale: bool = True,
+    ) -> None:
+        self.loss, self.optimizers = loss, optimizers
+        self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self.peak_rates = [float(group["lr"]) for group in self.groups]
+        self.rate_share = 1.0
+        for group, rate in zip(self.groups, self.peak_rates, strict=True):
+            group["lr"] = torch.tensor(rate, device=runtime.device)
+        for optimizer in optimizers:
+            _allocate_momentum(optimizer)
+        self.loss_sum = torch.zeros((), device=runtime.device)
+        self.scaler = torch.amp.GradScaler(
+            runtime.device.type,
+            init_scale=FIRST_LOSS_SCALE,
+            growth_interval=2000 if grow_loss_scale else 2**30,
+            enabled=runtime.dtype == torch.float16,
+        )
+        self.scaler.scale(
+            self.loss_sum
+        )  # The scale is allocated on first use, which must precede a capture.
+        replayed = graphs and runtime.graphs and runtime.cuda
+        self.step: Callable[..., None] = CudaGraphStep(self._step) if replayed else self._step
+
+    def _step(self, *batch: Any) -> None:
+        loss = self.loss(*batch)
+        self.scaler.scale(loss).backward()
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+        self.loss_sum += loss.detach()
+
+    def set_rate(self, share: float) -> None:
+        """Set every learning rate to this share of its peak."""
+        if share != self.rate_share:
+            self.rate_share = share
+            for group, peak in zip(self.groups, self.peak_rates, strict=True):
+                group["lr"].fill_(peak * share)
+
+    def reset(self) -> None:
+        """Forget every step taken."""
+        for optimizer in self.optimizers:
+            for state in optimizer.state.values():
+                for tensor in state.values():
+                    tensor.zero_()
+        self.loss_sum.zero_()
+        self.scaler.update(FIRST_LOSS_SCALE)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        return {"optimizers": states, "scaler": self.scaler.state_dict(), "loss_sum": self.loss_sum}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
+            groups = optimizer.param_groups
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+            optimizer.param_groups = (
+                groups  # Loading copies the groups, and with them the rate tensors.
+            )
+        if saved["scaler"]:  # Empty if the run began on hardware that needs no loss scaling.
+            self.scaler.load_state_dict(saved["scaler"])
+        self.loss_sum.copy_(saved["loss_sum"])
+
+
+def _allocate_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Without dampening, a zero buffer gives torch's own first step, and no step differs from the others."""
+    for group in optimizer.param_groups:
+        if group.get("momentum"):
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

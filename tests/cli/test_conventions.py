@@ -1,0 +1,122 @@
+"""The conventions that every command keeps."""
+
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+import typer
+
+from fslcli.cli import app
+from fslcli.store.file import File
+from tests.conftest import TINY, as_flags, quick, shell
+from tests.processes import start
+
+COMMANDS = typer.main.get_command(app).commands
+
+
+def test_five_stages_chain_in_a_pipe_and_then_return_from_the_cache_without_torch(
+    lab, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FSL_WORKSPACE", str(tmp_path / "a work space"))
+    flags = {
+        name: " ".join(as_flags(values))
+        for name, values in {
+            "pretrain": TINY,
+            "labels": quick("teacher"),
+            "adapt": quick("felmi"),
+        }.items()
+    }
+    pipeline = (
+        f"fsl pretrain --dataset {lab.data} --epochs 1 {flags['pretrain']} | fsl extract-features"
+        f" | fsl pseudolabel --way 3 --shot 2 --episodes 2 {flags['labels']}"
+        f" | fsl adapt --method felmi {flags['adapt']} | python -m fslcli benchmark --format json"
+    )
+    first = shell(pipeline)
+    [row] = json.loads(first.out)["rows"]
+    assert (row["method"], row["way"], row["shot"], row["episodes"]) == ("felmi", 3, 2, 2)
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    assert shell(pipeline, env=os.environ | {"PYTHONPATH": str(tmp_path)}) == type(first)(
+        0, first.out, ""
+    )
+
+
+def test_help_imports_nothing_heavy():
+    imported = shell("python -X importtime -m fslcli --help").err
+    assert "typer" in imported and not any(
+        f" {name}\n" in imported for name in ("torch", "numpy", "h5py", "pydantic")
+    )
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_help_has_an_example(fsl, name):
+    assert "Example: fsl " in fsl(name, "--help").out
+
+
+def test_an_empty_pipe_is_an_error_even_where_the_workspace_would_do(lab, fsl):
+    fsl("adapt", "--workspace", lab.workspace, stdin="").refused("stage before")
+    fsl("adapt", "--workspace", lab.workspace, "--backbone", "conv4", stdin="").refused(
+        "stage before"
+    )
+    ran = shell(f"fsl pretrain --dataset nowhere | fsl adapt --workspace '{lab.workspace}'")
+    ran.refused("nowhere", "stage before")
+    assert "Traceback" not in ran.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--method", "felmy"], ["Did you mean felmi"]),
+        (["--method", "lpftfb", "--set", "ft.lrr=1"], ["Did you mean ft.lr"]),
+        (["--method", "ncm", "--set", "ft.lr=1"], ["Unknown ncm setting 'ft.lr'"]),
+        (["--method", "firth", "--set", "lp.firth=-1"], ["lp.firth", "greater than -1"]),
+        (["--set", "l2=nan"], ["l2", "finite"]),
+        (["--set", "l2"], ["KEY=VALUE"]),
+        (["--way", 7], ["7 ways", "has 6", "--way"]),
+        (["--shot", 10], ["'test-0' has 24", "--shot"]),
+        (["--episodes", 0], ["episode.count"]),
+        (["--split", "base"], ["'val' or 'novel'"]),
+        (["--device", "gpu"], ["Unknown device"]),
+        (["--device", "cuda:99"], ["no cuda:99"]),
+        (["--preset", "quick"], ["Unknown preset"]),
+        (["--config", "absent.toml"], ["absent.toml"]),
+    ],
+    ids=str,
+)
+def test_a_mistake_gets_its_cause_and_remedy(lab, fsl, arguments, words):
+    fsl("adapt", lab.features, *arguments).refused(*words)
+
+
+def test_a_terminal_gets_a_bar_and_standard_output_only_the_path(lab):
+    ours, theirs = pty.openpty()
+    command = [
+        "fsl",
+        "adapt",
+        lab.features,
+        "--method",
+        "lpftfb",
+        "--episodes",
+        "4",
+        "--set",
+        "ft.epochs=10",
+    ]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "120"},
+    ) as process:
+        os.close(theirs)
+        screen = b""
+        with pytest.raises(OSError):
+            while True:
+                screen += os.read(ours, 65536)
+        assert File(process.stdout.read().decode().strip()).kind == "results"
+    assert all(part in screen.decode() for part in ("━", "/4 episodes", " left", "accuracy"))
+
+
+def test_a_closed_pipe_ends_quietly(lab):
+    process = start("fsl", "inspect", lab.features)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 1)

@@ -1,0 +1,42 @@
+"""What users rely on from one version to the next: names, stored files and the documented commands."""
+
+from tests.cli.test_conventions import COMMANDS
+from tests.conftest import shell
+
+RUN = "--output -o --workspace --force --device --precision"
+
+
+SETTINGS = "--set --config --show-config"
+
+
+DATA = "--dataset --data --download --backbone"
+
+
+EPISODES = "--way --shot --queries --episodes --split --seed"
+
+
+FLAGS = {
+    "pretrain": f"{RUN} {SETTINGS} {DATA} --recipe --epochs --preset --seed",
+    "extract-features": f"{RUN} {SETTINGS} {DATA}",
+    "pseudolabel": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --csv --csv-episode --preset",
+    "adapt": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --method --preset",
+    "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite --grid --tune --against --format",
+    "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold --evaluate",
+    "import": f"--output -o --workspace --force {SETTINGS} --dataset --base --val --novel",
+    "export": "--output -o --workspace --format",
+    "inspect": "--workspace --clean",
+    "plot": "--output -o --workspace --device --precision --kind --episode",
+}
+
+
+def test_command_and_flag_names_hold_still():
+    actual = {
+        name: {flag for each in command.params for flag in each.opts if flag[0] == "-"}
+        for name, command in COMMANDS.items()
+    }
+    assert actual == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+def test_shell_completion_offers_the_commands():
+    ran = shell("COMP_WORDS='fsl pre' COMP_CWORD=1 _FSL_COMPLETE=complete_bash fsl")
+    assert ran.out.split() == ["pretrain", "predict"]

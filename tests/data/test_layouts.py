@@ -1,0 +1,209 @@
+import collections
+import json
+import pickle
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fslcli
+from fslcli.data.catalog import identify, published_splits
+from fslcli.errors import UserError
+from fslcli.settings.images import SPLITS
+from fslcli.store.file import File
+from tests.conftest import TINY, pictures, write_classes
+from tests.layouts import (
+    NUMBERS,
+    PARTS,
+    Payload,
+    as_cifar_pickles,
+    as_csv,
+    as_folders,
+    as_json,
+    as_mini_caches,
+    as_mini_pickles,
+    as_tiered_arrays,
+    as_tiered_png,
+    convert,
+    dump,
+    lay_out,
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [
+        ("mini", as_csv),
+        ("cub", as_json),
+        ("mini", as_mini_pickles),
+        ("mini", as_mini_caches),
+        ("tiered", as_tiered_png),
+    ],
+)
+def test_the_same_images_in_another_layout_give_the_same_file(tmp_path, name, writer):
+    reference = convert(name, lay_out(as_folders, tmp_path / "folders"))
+    assert convert(name, lay_out(writer, tmp_path / "other")).path == reference.path
+    for split, names in zip(SPLITS, PARTS.values(), strict=True):
+        images, labels, classes = (
+            reference.read(f"{split}/images"),
+            reference.read(f"{split}/labels"),
+            reference.read_names(f"{split}/classes"),
+        )
+        assert sorted(classes) == names
+        for label, each in enumerate(classes):
+            assert sorted(map(bytes, images[labels == label])) == sorted(
+                map(bytes, pictures(NUMBERS[each], 4))
+            )
+
+
+@pytest.mark.parametrize(
+    ("name", "writer"), [("tiered", as_tiered_arrays), ("cifar-fs", as_cifar_pickles)]
+)
+def test_layouts_without_class_names_give_the_same_pixels_and_labels(tmp_path, name, writer):
+    reference, other = (
+        convert(name, lay_out(as_folders, tmp_path / "folders")),
+        convert(name, lay_out(writer, tmp_path / "other")),
+    )
+    assert other.about["identity"] == reference.about["identity"]
+    assert np.array_equal(other.read("base/images"), reference.read("base/images"))
+
+
+def test_cifar_100_as_torchvisions_files_or_folders_is_split_by_name(tmp_path):
+    names = sorted(published_splits("cifar-fs"))
+    (batches := tmp_path / "downloads" / "cifar-100-python").mkdir(parents=True)
+    dump(batches / "meta", {"fine_label_names": names})
+    for index, half in enumerate(("train", "test")):
+        images = np.stack([pictures(label, 2, side=32)[index] for label in range(100)])
+        dump(
+            batches / half,
+            {
+                "data": images.transpose(0, 3, 1, 2).reshape(100, -1),
+                "fine_labels": list(range(100)),
+            },
+        )
+        for name, image in zip(names, images, strict=True):
+            (folder := tmp_path / "folders" / half / name).mkdir(parents=True)
+            Image.fromarray(image).save(folder / "0.png")
+    for dataset, sizes in (("CIFAR_FS", [64, 16, 20]), ("fc100", [60, 20, 20])):
+        file = convert(dataset, batches.parent)
+        assert file.path == convert(dataset, tmp_path / "folders").path
+        assert [len(file.read(f"{split}/labels")) for split in SPLITS] == [
+            2 * size for size in sizes
+        ]
+        assert {
+            published_splits(identify(dataset)[0])[name]
+            for name in file.read_names("novel/classes")
+        } == {"novel"}
+    for half in ("train", "test"):
+        shutil.rmtree(tmp_path / "folders" / half / "whale")
+    with pytest.raises(UserError, match="lacks the classes whale"):
+        convert("cifar-fs", tmp_path / "folders")
+
+
+def test_tiered_is_cut_from_imagenet_and_cub_by_position(tmp_path):
+    write_classes(tmp_path / "imagenet" / "train", [*published_splits("tiered"), "n00000000"], 1)
+    assert [
+        len(convert("tiered", tmp_path / "imagenet").read(f"{split}/labels")) for split in SPLITS
+    ] == [351, 97, 160]
+    write_classes(
+        tmp_path / "birds" / "CUB_200_2011" / "images",
+        [f"{index + 1:03}.bird" for index in range(200)],
+        1,
+    )
+    cub = convert("cub", tmp_path / "birds")
+    assert [sorted(cub.read_names(f"{split}/classes"))[:2] for split in SPLITS] == [
+        ["001.bird", "003.bird"],
+        ["002.bird", "006.bird"],
+        ["004.bird", "008.bird"],
+    ]
+
+
+def test_each_omniglot_character_is_four_classes(tmp_path):
+    write_classes(tmp_path / "omniglot" / "images_background", published_splits("omniglot"), 1)
+    file = convert("omniglot", tmp_path / "omniglot")
+    names, images = file.read_names("val/classes"), file.read("val/images")
+    assert len(names) == 4 * 172
+    assert np.array_equal(images[names.index(names[0].replace("@0", "@90"))], np.rot90(images[0]))
+
+
+def test_json_lists_find_names_however_their_accents_are_spelled(tmp_path):
+    root = write_classes(tmp_path / "own", ["wr\u00e9n"], 1)
+    table = {"image_names": ["C:\\data\\wre\u0301n\\000.png"], "image_labels": [4]}
+    (root / "novel.json").write_text(json.dumps(table))
+    assert convert(root).read_names("novel/classes") == ["wr\u00e9n"]
+
+
+def test_stray_files_are_passed_over_and_nested_classes_are_named_by_their_path(tmp_path):
+    names = ["birds/r\u00e9bin", "birds/wren", "fish/cod"]
+    clean = convert(write_classes(tmp_path / "a" / "own", names, 2))
+    root = write_classes(
+        tmp_path / "b" / "own" / "wrapper",
+        [unicodedata.normalize("NFD", name) for name in names],
+        2,
+    )
+    for stray in (
+        ".DS_Store",
+        "birds/wren/._000.png",
+        "birds/wren/Thumbs.db",
+        "__MACOSX/birds/x.png",
+        "LICENSE.txt",
+    ):
+        (root / stray).parent.mkdir(parents=True, exist_ok=True)
+        (root / stray).write_text("stray")
+    (root / "fish" / "cod" / "loop").symlink_to(root)
+    assert convert(root.parent).path == clean.path
+    assert sorted(clean.read_names("novel/classes")) == names
+
+
+def test_an_unsplit_folder_is_split_by_seed_for_pretraining_and_then_stays_so(tmp_path):
+    root = write_classes(tmp_path / "own", [f"kind {index}" for index in range(20)], 3)
+    splits = [
+        [set(convert(root, split_seed=seed).read_names(f"{split}/classes")) for split in SPLITS]
+        for seed in (0, 1)
+    ]
+    assert (
+        list(map(len, splits[0])) == [10, 5, 5]
+        and len(set.union(*splits[0])) == 20
+        and splits[0] != splits[1]
+    )
+    backbone = fslcli.pretrain(root, epochs=1, seed=1, settings=TINY)
+    assert (
+        set(File(fslcli.extract_features(backbone, dataset=root)).read_names("novel/classes"))
+        == splits[1][2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, ["no such file for the val split"]),
+        (b"", ["val.pickle", "empty"]),
+        (b"\n<!DOCTYPE html><title>Not found</title>", ["val.pickle", "web page"]),
+        (
+            pickle.dumps({"data": np.zeros((9, 16, 16, 3), np.uint8)})[:-300],
+            ["val.pickle", "not a whole pickle"],
+        ),
+        (pickle.dumps(Payload()), ["val.pickle", "mkdir", "could run code"]),
+        (pickle.dumps(collections.OrderedDict(other=1)), ["val.pickle", "'data'"]),
+        (pickle.dumps({"data": np.zeros((2, 5)), "labels": [0, 1]}), ["val.pickle", "uint8"]),
+        (
+            pickle.dumps({"data": np.zeros((2, 16, 16, 3), np.uint8), "labels": [0]}),
+            ["val.pickle", "2 images"],
+        ),
+    ],
+    ids=["missing", "empty", "web page", "cut", "code", "foreign", "wrong type", "wrong count"],
+)
+def test_a_bad_file_is_named(tmp_path, fsl, workspace, content, words):
+    path = lay_out(as_cifar_pickles, tmp_path / "data") / "CIFAR_FS_val.pickle"
+    path.unlink() if content is None else path.write_bytes(content)
+    fsl("pretrain", "--dataset", "cifar-fs", "--data", path.parent).refused(*words)
+    assert not (tmp_path / "ran").exists() and not list(workspace.glob("*.h5"))
+
+
+def test_a_cut_image_or_array_is_named(tmp_path, fsl):
+    for writer, name in ((as_folders, "val/dog/val*.PNG"), (as_tiered_arrays, "val_images.npz")):
+        path = next((root := lay_out(writer, tmp_path / writer.__name__)).glob(name))
+        path.write_bytes(path.read_bytes()[:200])
+        fsl("pretrain", "--dataset", "tiered", "--data", root).refused(path.name)

@@ -1,0 +1,134 @@
+"""From the user's own images to a classifier, its predictions and its exports."""
+
+import csv
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fslcli
+from fslcli.methods import METHODS
+from fslcli.store.file import File
+from tests.conftest import NAMES, pictures, quick, write_classes
+
+
+def accuracy(classifier):
+    return np.mean(
+        [each.label == Path(each.path).parent.name for each in fslcli.predict(classifier, "new")]
+    )
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "tim"])
+def test_every_inductive_method_makes_a_classifier(lab, photos, method):
+    learning = (
+        {"student.from_teacher": True, "student.lr": 0.001}
+        if method in ("felmi", "labelhalluc")
+        else {}
+    )
+    whole = "lp.", "ft.", "teacher."
+    settings = {
+        key: value for key, value in quick(method).items() if not key.startswith(whole)
+    } | learning
+    for name in NAMES[1:]:
+        for path in sorted(Path("new", name).iterdir())[:2]:
+            path.rename(photos / name / path.name)
+    path = fslcli.adapt(
+        lab.backbone,
+        support=photos,
+        unlabeled="new" if learning else None,
+        method=method,
+        settings=settings,
+    )
+    assert File(path).about["report"]["images"] == 15
+    assert accuracy(path) > 0.6
+
+
+def test_adding_a_class_costs_only_its_own_images(lab, classifier, photos, fsl):
+    write_classes(photos, ["jay"], 3, first_label=90)
+    (photos / "=owl").rename(photos / "owl")
+    assert (
+        "support set: 3 images"
+        in fsl("adapt", "--support", photos, "--backbone", lab.backbone, "-o", classifier).err
+    )
+    assert File(classifier).read_names("classes") == ["jay", "owl", *NAMES[1:]]
+
+
+def test_it_reports_mislabelled_images_copies_and_untested_classes(lab, tmp_path, fsl):
+    root = write_classes(tmp_path / "photos", "abc", 8, first_label=70, noise=10)
+    write_classes(root, "d", 1, first_label=80)
+    (root / "a" / "007.png").rename(root / "b" / "stray.png")
+    shutil.copy(root / "c" / "000.png", root / "a" / "twin.png")
+    shutil.copy(root / "c" / "001.png", root / "c" / "copy.png")
+    ran = fsl("adapt", "--support", root, "--backbone", lab.backbone)
+    for text in (ran.err, fsl("inspect", ran.path).out):
+        assert all(
+            part in text
+            for part in (
+                "b/stray.png looks like a",
+                "b taken for a: 1",
+                "a/twin.png (a) = c/000.png (c)",
+                "on 23 images",
+                "images:\n  d\n",
+            )
+        )
+    assert fsl("plot", ran.path).path.suffix == ".png"
+
+
+def test_the_stated_accuracy_is_not_flattered_by_the_selection(lab, tmp_path):
+    """With labels that mean nothing, it must be chance."""
+    stated = []
+    for seed in range(8):
+        for index, picture in enumerate(pictures(seed, 24)):
+            (folder := tmp_path / str(seed) / str(index % 4)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(picture).save(folder / f"{index}.png")
+        stated.append(
+            File(fslcli.adapt(lab.backbone, support=tmp_path / str(seed))).about["report"][
+                "accuracy"
+            ]
+        )
+    assert np.mean(stated) < 32
+
+
+def test_a_pool_is_labelled_and_piped_into_felmi(lab, photos, fsl):
+    Path("new/broken.jpg").write_text("no image")
+    ran = fsl(
+        "pseudolabel",
+        "--support",
+        photos,
+        "--unlabeled",
+        "new",
+        "--backbone",
+        lab.backbone,
+        "--csv",
+        "pool.csv",
+    )
+    rows = list(csv.DictReader(io.StringIO(Path("pool.csv").read_text())))
+    assert len(rows) == 25 and "broken.jpg" in ran.err
+    assert (
+        np.mean([row["label"].lstrip("'") == Path(row["path"]).parent.name for row in rows]) > 0.6
+    )
+    assert all(0 < float(row["entropy"]) < np.log(3) for row in rows)
+    made = fsl("adapt", "--method", "felmi", "--set", "student.steps=3", stdin=ran.out).path
+    assert File(made).kind == "classifier"
+    weights = File(made).read_group("weights")
+    assert any(
+        not np.array_equal(array, weights[name])
+        for name, array in File(lab.backbone).read_group("weights").items()
+    )
+    assert fsl("plot", ran.path, "--kind", "neighbours").code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--method", "tim"], ["transductive"]),
+        (["--shot", 3], ["does not apply"]),
+        (["--method", "felmi"], ["--unlabeled"]),
+        (["--backbone", "resnet1800"], ["Did you mean"]),
+    ],
+)
+def test_what_does_not_suit_a_support_set_is_refused(photos, fsl, flags, words):
+    fsl("adapt", "--support", photos, *flags).refused(*words)

@@ -1,0 +1,44 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors
+from PIL import Image
+
+import fslcli
+from fslcli.store.file import File
+from tests.conftest import NAMES, as_flags
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"), [("auto", {}), ("dc", {"dc.power": 0.5}), ("firth", {"lp.head": "mlp"})]
+)
+def test_onnxruntime_gives_our_predictions(lab, photos, fsl, tmp_path, method, settings):
+    classifier = fsl(
+        "adapt", lab.backbone, "--support", photos, "--method", method, *as_flags(settings)
+    ).path
+    exported = fsl("export", classifier, "-o", "birds.onnx").path
+    session, ours = onnxruntime.InferenceSession(exported), list(fslcli.predict(classifier, "new"))
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    probabilities, familiarity = session.run(
+        None, {"images": np.stack([np.asarray(Image.open(each.path)) for each in ours])}
+    )
+    assert [classes[each] for each in probabilities.argmax(1)] == [each.label for each in ours]
+    np.testing.assert_allclose(
+        [probabilities.max(1), familiarity],
+        np.transpose([(each.probability, each.familiarity) for each in ours]),
+        atol=1e-3,
+    )
+    assert b"site-packages" not in exported.read_bytes()
+
+
+def test_safetensors_holds_the_weights_the_head_and_the_classes(classifier):
+    with safetensors.safe_open(fslcli.export(classifier, "birds.safetensors"), "np") as file:
+        assert json.loads(file.metadata()["classes"]) == NAMES
+        assert np.array_equal(
+            file.get_tensor("fsl_head.weight"), File(classifier).read("head/weight")
+        )
+        assert np.array_equal(
+            file.get_tensor("layer1.0.weight"), File(classifier).read("weights/layer1.0.weight")
+        )

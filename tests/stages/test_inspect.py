@@ -1,0 +1,27 @@
+from fslcli.store.workspace import Workspace
+
+
+def test_inspect_shows_lineage_and_sizes(lab, fsl):
+    results = fsl("adapt", lab.features, "--episodes", 2).path
+    described = fsl("inspect", stdin=f"{results}\n").out
+    assert all(
+        part in described
+        for part in (
+            lab.backbone.name,
+            "images-patterns",
+            "/predicted [2, 75]",
+            "episode.way = 5",
+            "kB",
+        )
+    )
+    listing = fsl("inspect", "--workspace", lab.workspace).out.splitlines()
+    assert [line.index("─") for line in listing[1:4]] == [1, 4, 7]
+
+
+def test_clean_leaves_work_that_is_running(fsl):
+    space = Workspace()
+    for key in ("running", "abandoned"):
+        space.scratch(key).mkdir(parents=True)
+    with space.lock("running"):
+        fsl("inspect", "--clean")
+    assert [path.name for path in space.unfinished.iterdir()] == ["running"]

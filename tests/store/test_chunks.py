@@ -1,0 +1,64 @@
+import signal
+
+import pytest
+import torch
+
+import fslcli
+from fslcli.engine import evaluation
+from fslcli.engine.fine_tuning import FineTuner
+from tests.conftest import as_flags, quick
+from tests.processes import SLOW, same_results, start, wait_for
+
+
+@pytest.mark.parametrize(
+    ("sent", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, -15), (signal.SIGINT, 130)]
+)
+def test_an_interrupted_run_goes_on_to_the_same_result(lab, fsl, workspace, sent, code):
+    process = start(
+        "fsl",
+        "adapt",
+        lab.features,
+        *SLOW,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    wait_for(process, workspace, ".unfinished/*/1-2.npz")
+    process.send_signal(sent)
+    out, err = process.communicate()
+    assert (process.returncode, out) == (code, "") and "Traceback" not in err
+    assert not list(workspace.glob("*.h5"))
+    saved = len(list(workspace.glob(".unfinished/*/[0-9]*.npz")))
+    resumed = fsl("adapt", lab.features, *SLOW)
+    assert f"{12 - saved} episodes in" in resumed.err
+    assert same_results(
+        resumed.path, fsl("adapt", lab.features, *SLOW, "--workspace", "fresh").path
+    )
+    assert not list(workspace.glob(".unfinished/*"))
+
+
+@pytest.mark.parametrize("method", ["logistic", "teacher"])
+def test_more_episodes_compute_only_the_new_ones_and_fewer_none(lab, fsl, workspace, method):
+    command = ("adapt", lab.features, "--method", method, *as_flags(quick(method)), "--episodes")
+    fsl(*command, 6)
+    longer = fsl(*command, 10)
+    assert longer.err.count(": 4 episodes in") == longer.err.count("episodes in") > 0
+    assert same_results(longer.path, fsl(*command, 10, "--workspace", "fresh").path)
+    assert fsl(*command, 3).err == ""
+    assert "Freed" in fsl("inspect", "--clean").out
+    assert list(workspace.glob("results*")) == [longer.path]
+
+
+def test_exhausted_memory_shrinks_a_chunk_or_names_the_setting(lab, fsl, monkeypatch):
+    expected, compute = (
+        fslcli.adapt(lab.features, episodes=20, workspace="fresh"),
+        evaluation.Evaluation.run,
+    )
+
+    def tight(self, numbers, advance):
+        if len(numbers) > 3:
+            raise MemoryError
+        return compute(self, numbers, advance)
+
+    monkeypatch.setattr(evaluation.Evaluation, "run", tight)
+    assert same_results(fsl("adapt", lab.features, "--episodes", 20).path, expected)
+    monkeypatch.setattr(FineTuner, "train", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    fsl("adapt", lab.features, "--method", "lpftfb").refused("Out of memory", "ft.batch")

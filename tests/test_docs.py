@@ -1,0 +1,49 @@
+import re
+
+import pytest
+
+import fslcli
+from tests.conftest import ROOT, shell
+
+
+@pytest.fixture(scope="module")
+def glyphs(tmp_path_factory):
+    workspace = tmp_path_factory.mktemp("glyphs")
+    fslcli.pretrain(workspace=workspace)
+    return workspace
+
+
+def documented(language):
+    """Blocks fenced as sh or python need no outside data. Those that do are indented instead."""
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    return [
+        pytest.param(block, id=f"{page.name} {index}")
+        for page in pages
+        for index, block in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+        )
+    ]
+
+
+@pytest.mark.parametrize("block", documented("sh"))
+def test_documented_commands_run(glyphs, monkeypatch, block):
+    monkeypatch.setenv("FSL_WORKSPACE", str(glyphs))
+    ran = shell(f"set -e\n{block}")
+    assert ran.code == 0 and ran.out, ran.err
+
+
+@pytest.mark.parametrize("block", documented("python"))
+def test_documented_python_runs(glyphs, monkeypatch, capsys, block):
+    monkeypatch.setenv("FSL_WORKSPACE", str(glyphs))
+    exec(block, {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("script", "word"),
+    [("demo.sh", "felmi"), ("across-domains.sh", "digits"), ("tune-firth.sh", "firth.html")],
+)
+def test_examples_run(glyphs, monkeypatch, script, word):
+    monkeypatch.setenv("FSL_WORKSPACE", str(glyphs))
+    ran = shell(f"EPISODES=1 bash {ROOT / 'examples' / script}")
+    assert ran.code == 0 and word in ran.out, ran.err
