@@ -27,7 +27,7 @@ def classifier_for(
         from fslcli.engine.classifier import head_content
         from fslcli.engine.cross_validation import CrossValidation
 
-        assert config.cross_validation
+        assert config.cross_validation and features.backbone
         support, backbone = (
             features.split("novel"),
             run.workspace.input_of(features, "backbone", BackboneFile),
@@ -57,7 +57,7 @@ def classifier_for(
         arrays["classes"] = support.class_names
         info = ClassifierInfo(
             method=config.name,
-            backbone=backbone.info,
+            backbone=features.backbone,
             transform=HeadTransform(**transform),
             threshold=result.threshold,
             report=assess(

@@ -69,7 +69,7 @@ def features_for(
             views = 1 if split == "base" else settings.views  # No base image is ever classified.
             sources = backbone.fingerprint, file.fingerprint, identities[split]
             split_keys[split] = digest(REVISIONS["features"], *sources, views, run.arithmetic)
-            features = _extracted_before(run, split, split_keys[split]) or _extract(
+            features = _extracted_before(run, split, split_keys[split]) or extract_split(
                 ChunkStore(scratch / split), extractor(), split_images, split, views
             )
             arrays |= in_group(split, split_arrays | {"features": features})
@@ -209,7 +209,7 @@ def _extracted_before(run: Run, split: str, split_key: str) -> Blocks | None:
     return Blocks.of(File(path).map(f"{split}/features")) if path else None
 
 
-def _extract(
+def extract_split(
     store: ChunkStore, extractor: "Extractor", images: SplitImages, split: str, views: int
 ) -> Blocks:
     total = len(images)

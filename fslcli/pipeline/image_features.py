@@ -82,8 +82,5 @@ class ImageFeatureCache:
 
     def read(self, hashes: list[str], columns: slice) -> Blocks:
         """Some columns of the features of images that were added."""
-        features = self.store.take("features", np.array([self.rows[content] for content in hashes]))
-        width = len(range(features.shape[1])[columns])
-        return Blocks(
-            (len(hashes), width), features.dtype, (block[:, columns] for block in features.blocks)
-        )
+        rows = np.array([self.rows[content] for content in hashes])
+        return self.store.take("features", rows).columns(columns)

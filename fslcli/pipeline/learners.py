@@ -8,6 +8,7 @@ from fslcli.engine.split import Split
 from fslcli.errors import UserError
 from fslcli.pipeline.episodes import evaluated_split
 from fslcli.pipeline.features import images_of
+from fslcli.pipeline.middle_layers import with_middle_layers
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
 from fslcli.store.kinds import BackboneFile, FeaturesFile
@@ -57,8 +58,10 @@ def _support_split(run: Run, features: FeaturesFile, config: Config, with_images
     """The split that support sets and queries are taken from."""
     stored = evaluated_split(features, config.settings)
     vectors, groups = stored.features, None
-    if "layers" in config.method.needs and (groups := features.info.groups):
-        vectors = np.concatenate([vectors, features.map(f"{stored.name}/middle")], axis=1)
+    if "layers" in config.method.needs and config.settings.uses_middle_layers:
+        layers = with_middle_layers(run, stored).file
+        vectors = np.concatenate([vectors, layers.map(f"{stored.name}/middle")], axis=1)
+        groups = layers.info.groups
     images = images_of(run.workspace, stored) if with_images else None
     return Split(
         vectors, stored.labels, stored.class_names, images, features.info.views, groups or ()

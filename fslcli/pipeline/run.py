@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fslcli.runtime.device import Runtime
 
 PathLike = str | Path
+HDF5_SUFFIXES = ("", ".h5", ".hdf5", ".hdf")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 REVISIONS = {"images": 1, "backbone": 1, "features": 2, "labels": 1, "results": 1, "classifier": 1}
 """Raise a kind's number when the code gives other content for the same inputs.
@@ -107,6 +108,11 @@ class Run:
 
     def check_output(self, kind: str, *inputs: File) -> None:
         """Refuse an -o that would overwrite an input, or anything but an fsl file of this kind."""
+        if self.output and self.output.suffix.lower() not in HDF5_SUFFIXES:
+            hint = " Then `fsl export` converts it." if kind in ("backbone", "classifier") else ""
+            raise UserError(
+                f"-o {self.output}: {kind} files are HDF5, so end the name in .h5.{hint}"
+            )
         if not self.output or not self.output.exists():
             return
         if any(self.output.samefile(file.path) for file in inputs):

@@ -140,4 +140,7 @@ def _context(inputs: Inputs, way: int, shot: int, preset: str) -> Context:
         pretrained_on, size, fill = dataset, published_input(dataset, s2m2=False)["size"], None
     else:
         pretrained_on, size, fill = "", DEFAULT_SIZE, None
-    return Context(dataset, pretrained_on, size, way, shot, preset, fill, inputs.is_support)
+    has_images = backbone is not None or inputs.source is None
+    return Context(
+        dataset, pretrained_on, size, way, shot, preset, fill, inputs.is_support, has_images
+    )

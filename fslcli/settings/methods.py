@@ -29,6 +29,8 @@ class Context:
     """What a shift uncovered in pretraining, where that is known."""
     is_support: bool = False
     """The task is a user's support set, and not a data set's episodes."""
+    has_images: bool = True
+    """False for imported features."""
 
     @property
     def fast_own_network(self) -> bool:
@@ -64,6 +66,11 @@ class MethodSettings(Settings):
         """Whether these settings make a query's prediction depend on the other queries."""
         return False
 
+    @property
+    def uses_middle_layers(self) -> bool:
+        """For a method that needs "layers": whether it takes them under these settings."""
+        return True
+
     def cost(self, dimension: int) -> tuple[int, int]:
         """Roughly, the values that a probe holds for an episode and the operations that it takes. They size a chunk."""
         way, samples = self.episode.way, self.episode.way * self.episode.shot
@@ -83,6 +90,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class AutoSettings(MethodSettings):
+    middle_layers: bool = setting(
+        True, "Try summaries of the backbone's middle layers beside its usual features."
+    )
     shares: Several[Share] = setting(
         (0.4, 0.8), "The shares to try for each group of middle layers.", min_length=1
     )
@@ -90,6 +100,14 @@ class AutoSettings(MethodSettings):
     shrinkages: Several[PositiveFloat] = setting(
         (0.03, 0.5), "The shrinkages of the discriminants that are tried."
     )
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return {"middle_layers": context.has_images}
+
+    @property
+    def uses_middle_layers(self) -> bool:
+        return self.middle_layers
 
     def cost(self, dimension: int) -> tuple[int, int]:
         values, work = super().cost(dimension)

@@ -32,6 +32,11 @@ class Blocks:
     def of(cls, array: np.ndarray) -> "Blocks":
         return cls(array.shape, array.dtype, in_blocks(array))
 
+    def columns(self, columns: slice) -> "Blocks":
+        """Some columns of a two-dimensional array."""
+        shape = self.shape[0], len(range(self.shape[1])[columns])
+        return Blocks(shape, self.dtype, (block[:, columns] for block in self.blocks))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize

@@ -82,9 +82,8 @@ def test_the_backbone_the_features_and_the_callers_random_state_are_unchanged(la
         np.array_equal(array, stored[key])
         for key, array in subject.evaluation.learner.encoder.weights().items()
     )
-    assert np.array_equal(
-        subject.evaluation.tasks.bank.features, File(lab.features).read("novel/features")
-    )
+    features = File(lab.features).read("novel/features")
+    assert np.array_equal(subject.evaluation.tasks.bank.features[:, : features.shape[1]], features)
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -25,6 +25,7 @@ ARRAYS = Path(__file__).with_name("arrays.npz")
 PROBES = ("auto", "ncm", "logistic", "cosine", "firth", "dc", "tim", "teacher")
 FINE_TUNERS = ("finetune", "lpft", "lpftfb", "labelhalluc", "felmi")
 CASES = {name: (name, {}) for name in PROBES + FINE_TUNERS} | {
+    "auto-usual-features": ("auto", {"middle_layers": False}),
     "firth-mlp": ("firth", {"lp.head": "mlp"}),
     "lpftfb-calibrate": ("lpftfb", {"calibrate": True}),
     "lpftfb-batch-statistics": ("lpftfb", {"ft.batch_statistics": True}),
