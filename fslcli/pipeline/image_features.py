@@ -22,6 +22,8 @@ from fslcli.store.writing import Blocks
 if TYPE_CHECKING:
     from fslcli.engine.extraction import Extractor
 
+THUMBNAIL_SIDE = 32
+
 
 class ImageFeatureCache:
     """New rows are only ever appended. Of two rows for one image, the later one counts."""
@@ -29,7 +31,10 @@ class ImageFeatureCache:
     def __init__(self, run: Run, backbone: BackboneFile) -> None:
         self.run, self.backbone = run, backbone
         self.key = digest(
-            "image features", REVISIONS["features"], backbone.fingerprint, run.arithmetic
+            "image features and thumbnails",
+            REVISIONS["features"],
+            backbone.fingerprint,
+            run.arithmetic,
         )
         self.store = ChunkStore(run.workspace.image_features / self.key[:24])
         self.rows: dict[str, int] = {}
@@ -58,27 +63,36 @@ class ImageFeatureCache:
                 self._extract(missing, description)
 
     def _extract(self, files: dict[str, str], description: str) -> None:
-        from fslcli.data.decode import load_square
+        from fslcli.data.decode import open_picture, to_square
 
         spec, end = self.backbone.info.spec, self.store.end
-        decoded = zip(
-            files, thread_map(lambda path: load_square(path, spec), files.values()), strict=True
-        )
+
+        def load(path: str) -> tuple[np.ndarray, np.ndarray]:
+            image = open_picture(path, spec.side, as_text(path))
+            return to_square(image, spec.side, spec.fit), to_square(image, THUMBNAIL_SIDE, "squash")
+
+        decoded = zip(files, thread_map(load, files.values()), strict=True)
         chunk_size = self.extractor.chunk_size()
         with progress(f"Reading the {description}", len(files), "image") as advance:
             while images := dict(islice(decoded, chunk_size)):
-                features = self.extractor(
-                    SplitImages(np.stack(list(images.values()))), range(len(images))
-                )
+                squares, thumbnails = map(np.stack, zip(*images.values(), strict=True))
+                features = self.extractor(SplitImages(squares), range(len(images)))
                 for content, row in zip(images, features, strict=True):
                     check_finite(
                         row[None], as_text(files[content]), remedy="Try --precision float32."
                     )
                 rows = range(end, end + len(images))
-                self.store.save(rows, {"hashes": np.array(list(images)), "features": features})
+                hashes = np.array(list(images))
+                self.store.save(
+                    rows, {"hashes": hashes, "features": features, "thumbnails": thumbnails}
+                )
                 self.rows.update(zip(images, rows, strict=True))
                 end = rows.stop
                 advance(len(images))
+
+    def thumbnails(self, hashes: list[str]) -> Blocks:
+        """uint8 [image, 32, 32, 3]: each whole image, squashed."""
+        return self.store.take("thumbnails", np.array([self.rows[content] for content in hashes]))
 
     def read(self, hashes: list[str], columns: slice) -> Blocks:
         """Some columns of the features of images that were added."""

@@ -85,6 +85,7 @@ def support_features(
             if split == "novel":
                 split_arrays["middle"] = cache.read(hashes, slice(usual_length, None))
                 split_arrays["hashes"] = photos.hashes
+                split_arrays["thumbnails"] = cache.thumbnails(hashes)
             arrays |= in_group(split, split_arrays)
         info = FeaturesInfo(
             dataset=support.name, backbone=backbone.info, is_support=True, groups=cache.groups()
@@ -93,7 +94,7 @@ def support_features(
 
     label, extra = (
         f"{support.name}-{backbone.info.title}",
-        (support.content_hash, paths, support.name),
+        (support.content_hash, paths, support.name, "with thumbnails"),
     )
     return run.get_or_make(run.entry(FeaturesFile, label, {}, inputs, extra), make)
 

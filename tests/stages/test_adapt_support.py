@@ -132,3 +132,11 @@ def test_a_pool_is_labelled_and_piped_into_felmi(lab, photos, fsl):
 )
 def test_what_does_not_suit_a_support_set_is_refused(photos, fsl, flags, words):
     fsl("adapt", "--support", photos, *flags).refused(*words)
+
+
+def test_the_features_file_holds_a_thumbnail_of_each_whole_image(classifier, photos):
+    features = File(classifier.parent / File(classifier).inputs["features"]["path"])
+    names, thumbnails = features.read_names("novel/paths"), features.read("novel/thumbnails")
+    assert thumbnails.shape == (11, 32, 32, 3)
+    for name, thumbnail in zip(names, thumbnails, strict=True):
+        assert np.array_equal(thumbnail, Image.open(photos / name).resize((32, 32)))
