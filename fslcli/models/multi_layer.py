@@ -10,7 +10,19 @@ from fslcli.models.encoder import Encoder
 from fslcli.models.staged import StagedNetwork
 
 DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
-"""Where a transformer is tapped, as shares of its blocks."""
+"""The blocks of a transformer whose output is used, as shares of its depth."""
+
+
+def _timm_feature_maps(network: Any, inputs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    from timm.models.hiera import Hiera
+    from timm.models.hieradet_sam2 import HieraDet
+
+    indices = None  # A network with stages gives the end of each stage.
+    if hasattr(network, "num_prefix_tokens") and hasattr(network, "blocks"):
+        indices = sorted({max(0, round(share * len(network.blocks)) - 1) for share in DEPTHS})
+    can_normalise = not isinstance(network, Hiera | HieraDet)
+    last, maps = network.forward_intermediates(inputs, indices=indices, norm=can_normalise)
+    return network.forward_head(last), maps[-len(DEPTHS) :]
 
 
 class MultiLayerFeatures(nn.Module):
@@ -20,7 +32,8 @@ class MultiLayerFeatures(nn.Module):
         super().__init__()
         self.encoder, self.middle = encoder, middle
 
-    def _maps(self, inputs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    def _feature_maps(self, inputs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """The usual features, and the maps [image, channel, height, width] of middle layers."""
         network: Any = self.encoder.network
         if self.middle and isinstance(network, StagedNetwork):
             maps = [inputs]
@@ -28,32 +41,32 @@ class MultiLayerFeatures(nn.Module):
                 maps.append(stage(maps[-1]))
             return network.pool(maps[-1]), maps[1:-1]
         if self.middle and hasattr(network, "forward_intermediates"):
-            taps = None
-            if hasattr(network, "num_prefix_tokens"):
-                taps = sorted({max(0, round(share * len(network.blocks)) - 1) for share in DEPTHS})
-            last, maps = network.forward_intermediates(inputs, indices=taps, norm=True)
-            return network.forward_head(last), maps[-len(DEPTHS) :]
+            return _timm_feature_maps(network, inputs)
         return network(inputs), []
 
     def groups(self, pixels: Tensor) -> list[list[Tensor]]:
-        """The usual features; then summaries of the whole image, of its centre, and of the centre's four quarters."""
+        """Four groups of blocks [image, value], or only the first without middle layers:
+
+        1. The usual features.
+        2. Each middle layer's mean and standard deviation over the whole image.
+        3. Each middle layer's mean over the centre.
+        4. One late layer's means over the four quarters of the centre.
+        """
         with self.encoder.runtime.autocast():
-            features, maps = self._maps(self.encoder.normalise(pixels))
+            features, maps = self._feature_maps(self.encoder.normalise(pixels))
         if not maps:
             return [[features.float()]]
         whole, centres = [], []
-        for each in (each.float() for each in maps):
-            mean, margin = each.mean((2, 3), keepdim=True), each.shape[2] // 4
-            whole += [mean.flatten(1), (each - mean).square().mean((2, 3)).sqrt()]
-            centres.append(
-                each[..., margin : each.shape[2] - margin, margin : each.shape[3] - margin]
-            )
-        late = centres[-2:][0]
+        for layer in (layer.float() for layer in maps):
+            height, width = layer.shape[2:]
+            mean, margin = layer.mean((2, 3), keepdim=True), height // 4
+            whole += [mean.flatten(1), (layer - mean).square().mean((2, 3)).sqrt()]
+            centres.append(layer[..., margin : height - margin, margin : width - margin])
+        late = centres[-2] if len(centres) > 1 else centres[0]
         halves = slice((late.shape[2] + 1) // 2), slice(late.shape[2] // 2, None)
-        layout = torch.cat(
-            [late[..., rows, columns].mean((2, 3)) for rows in halves for columns in halves], dim=1
-        )
-        return [[features.float()], whole, [each.mean((2, 3)) for each in centres], [layout]]
+        quarters = [late[..., rows, columns].mean((2, 3)) for rows in halves for columns in halves]
+        centre_means = [centre.mean((2, 3)) for centre in centres]
+        return [[features.float()], whole, centre_means, [torch.cat(quarters, dim=1)]]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.from_pixels(self.encoder.clean(images))

@@ -1,51 +1,162 @@
-"""Backbones from timm."""
+"""Backbones from timm: its own models, and those named `hf-hub:OWNER/REPO` or `local-dir:PATH`."""
 
+import re
+from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from fslcli.errors import UserError, unknown
+from fslcli.settings.base import build
 from fslcli.settings.images import BackboneSpec
 
-LARGEST_DEFAULT_SIZE = 224
+MAX_DEFAULT_SIZE = 224
+CUSTOM_TAG = "custom-"
+"""Starts the tag of weights from a repository or a folder, as in resnet18.custom-1a2b3c4d.
+
+A stored file holds only such a name, so loading it builds timm's architecture and fetches nothing.
+"""
 
 
-def _config(name: str) -> Any:
+def _registry_name(name: str) -> str:
+    """The name under which timm builds this network."""
     import timm
 
-    architecture = name.partition(".")[0]
+    architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         raise unknown("backbone file or timm model", name, timm.list_models())
-    tags = timm.list_pretrained(f"{architecture}.*")
-    if name != architecture and name not in tags:
-        raise unknown("timm model", name, tags)
-    return timm.get_pretrained_cfg(name)
+    if not tag or tag.startswith(CUSTOM_TAG):
+        return architecture
+    if name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
+        raise unknown("timm model", name, tagged)
+    return name
 
 
-def spec_for(name: str) -> BackboneSpec:
-    """The preprocessing that travels with a timm model's weights, at no more than 224 pixels."""
-    config = _config(name)
-    if config is None or not config.has_weights or config.input_size[0] != 3:
-        raise UserError(f"timm has no pretrained RGB weights for {name}.")
-    return BackboneSpec(
-        name=name,
-        size=min(config.input_size[-1], LARGEST_DEFAULT_SIZE),
-        zoom=min(max(1 / config.crop_pct, 1), 2),
-        fit="squash" if config.crop_mode == "squash" else "crop",
-        mean=config.mean,
-        std=config.std,
+def _size_argument(registry_name: str, size: int) -> dict[str, Any]:
+    """Only the networks that are built for one input size take `img_size`."""
+    import timm
+
+    config = timm.get_pretrained_cfg(registry_name)
+    return {"img_size": size} if config and config.fixed_input_size else {}
+
+
+@cache
+def _can_resize(registry_name: str, trained_size: int, size: int) -> bool:
+    """Whether timm can load weights trained at one size into a network for another.
+
+    It interpolates the position embeddings of most transformers, but not those of CaiT or of
+    CLIP's ResNets, and does not say which. So this loads and runs the network on the meta device.
+    """
+    import timm
+
+    if size == trained_size:
+        return True
+    try:
+        with torch.device("meta"):
+            trained = timm.create_model(
+                registry_name, **_size_argument(registry_name, trained_size)
+            )
+            resized = timm.create_model(
+                registry_name,
+                pretrained=True,
+                pretrained_cfg_overlay={"state_dict": trained.state_dict()},
+                num_classes=0,
+                **_size_argument(registry_name, size),
+            )
+            resized.eval()(torch.empty(1, 3, size, size))
+    except (AssertionError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _spec(name: str, config: Any, size: int | None, shown_name: str) -> BackboneSpec:
+    registry_name, trained_size = _registry_name(name), config.input_size[-1]
+    if config.input_size[0] != 3:
+        raise UserError(f"{shown_name} does not take RGB images.")
+    values = {
+        "name": name,
+        "size": min(trained_size, MAX_DEFAULT_SIZE) if size is None else size,
+        "zoom": min(max(1 / config.crop_pct, 1), 2),
+        "fit": "squash" if config.crop_mode == "squash" else "crop",
+        "mean": config.mean,
+        "std": config.std,
+    }
+    spec = build(BackboneSpec, values)
+    if _can_resize(registry_name, trained_size, spec.size):
+        return spec
+    if size is None:
+        return build(BackboneSpec, values, {"size": trained_size})
+    raise UserError(
+        f"{shown_name} was trained at {trained_size} px, and timm cannot adapt it to {size} px. "
+        f"Set size to {trained_size}, or leave it out."
     )
 
 
-def create(spec: BackboneSpec, download: bool) -> nn.Module:
+def spec_for(name: str, size: int | None = None) -> BackboneSpec:
+    """The preprocessing that a timm model was trained with. This downloads nothing.
+
+    Without `size`, a model trained on larger images runs at 224 px, if it can.
+    """
     import timm
 
-    sized: dict[str, Any] = {"img_size": spec.size} if _config(spec.name).fixed_input_size else {}
+    config = timm.get_pretrained_cfg(_registry_name(name))
+    if config is None or not config.has_weights or f".{CUSTOM_TAG}" in name:
+        raise UserError(f"timm has no pretrained weights for {name}.")
+    return _spec(name, config, size, name)
+
+
+def custom_spec(source: str, tag: str, size: int | None = None) -> BackboneSpec:
+    """The same for an `hf-hub:` or `local-dir:` name. This reads only its config.json."""
+    from timm.models import PretrainedCfg, _hub, is_model
+
+    kind, _, location = source.partition(":")
+    read = _hub.load_model_config_from_hf if kind == "hf-hub" else _hub.load_model_config_from_path
     try:
-        return timm.create_model(spec.name, pretrained=download, num_classes=0, **sized)
+        values, architecture, _ = read(location)
+        config = PretrainedCfg(**values)
+    except Exception as error:  # The hub's client and a foreign config.json raise many kinds.
+        raise UserError(f"timm could not read the config.json of {source}: {error!r}") from None
+    if not (re.fullmatch(r"\w+", str(architecture)) and is_model(architecture)):
+        raise UserError(f"{source} is a {architecture!r}, which this version of timm lacks.")
+    return _spec(f"{architecture}.{CUSTOM_TAG}{tag}", config, size, source)
+
+
+def create(spec: BackboneSpec, download: bool) -> nn.Module:
+    """The network without its classifier, with timm's weights or else with random ones."""
+    import timm
+
+    name = _registry_name(spec.name)
+    if download:
+        return _load(name, spec)
+    return timm.create_model(name, num_classes=0, **_size_argument(name, spec.size))
+
+
+def _load(source: str, spec: BackboneSpec) -> nn.Module:
+    import timm
+
+    size_argument = _size_argument(_registry_name(spec.name), spec.size)
+    try:
+        return timm.create_model(source, pretrained=True, num_classes=0, **size_argument)
+    except (AssertionError, RuntimeError) as error:
+        raise UserError(f"timm could not load {source} for {spec.size} px: {error}") from None
     except Exception as error:  # The hub's client raises many kinds.
-        if not download:
-            raise
+        place = "" if source.startswith("local-dir:") else " from huggingface.co"
+        raise UserError(f"The weights of {source} could not be loaded{place}: {error}") from None
+
+
+@torch.no_grad()
+def custom_weights(source: str, spec: BackboneSpec) -> dict[str, np.ndarray]:
+    """The weights behind an `hf-hub:` or `local-dir:` name, if `create` can rebuild their network."""
+    original, rebuilt = _load(source, spec).eval(), create(spec, download=False).eval()
+    pixels = torch.randn(1, 3, spec.size, spec.size)
+    try:
+        rebuilt.load_state_dict(original.state_dict())
+        torch.testing.assert_close(rebuilt(pixels), original(pixels), atol=1e-4, rtol=1e-4)
+    except (AssertionError, RuntimeError):
         raise UserError(
-            f"The weights of {spec.name} could not be loaded from huggingface.co: {error}"
+            f"The model_args in the config.json of {source} change its architecture. fsl stores "
+            f"only the name {_registry_name(spec.name)}, so it cannot use this model."
         ) from None
+    return {name: tensor.numpy() for name, tensor in rebuilt.state_dict().items()}

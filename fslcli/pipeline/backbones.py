@@ -1,10 +1,12 @@
 """Backbone files: pretrained here, or taken from timm."""
 
+import hashlib
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from pydantic import Field
 
 from fslcli.errors import UserError
 from fslcli.pipeline.images import Dataset, images_for
@@ -14,6 +16,7 @@ from fslcli.runtime.progress import note, progress
 from fslcli.settings.base import values_of
 from fslcli.settings.pretraining import PretrainSettings
 from fslcli.store.atomic import replacing
+from fslcli.store.file import digest
 from fslcli.store.info import BackboneInfo
 from fslcli.store.kinds import BackboneFile, ImagesFile
 from fslcli.store.workspace import Workspace
@@ -23,27 +26,60 @@ if TYPE_CHECKING:
     from fslcli.recipes.loop import Training
 
 SECONDS_BETWEEN_SAVES = 30.0
+CUSTOM_PREFIXES = ("hf-hub:", "local-dir:")
+"""timm's names for weights in a Hugging Face repository and in a folder."""
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".tar")
 
 
-def timm_info(name: str) -> BackboneInfo:
-    """What a timm model's file will say of itself. This downloads nothing."""
+class TimmInfo(BackboneInfo):
+    """A timm model that is not in the workspace yet."""
+
+    source: str = Field(exclude=True)
+    """The name that timm loads it by. It may hold a path, so it is never written to a file."""
+
+
+def source_identity(name: str) -> str:
+    """What stands for a timm name in a key. A folder counts by its content, not by its path."""
+    if not name.startswith("local-dir:"):
+        return name
+    folder, hashes = Path(name.removeprefix("local-dir:")), {}
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name}: {folder} is not a folder with timm's config.json in it.")
+    for path in folder.iterdir():
+        if path.is_file() and (path.name == "config.json" or path.suffix in WEIGHT_SUFFIXES):
+            with path.open("rb") as file:
+                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return f"local-dir:{digest(hashes)}"
+
+
+def timm_info(name: str, size: int | None = None) -> TimmInfo:
+    """What a timm model's file will say of itself. This downloads no weights."""
     from fslcli.models import pretrained
 
-    return BackboneInfo(
-        spec=pretrained.spec_for(name), dataset="", recipe="timm", outside_data=True
-    )
+    if name.startswith(CUSTOM_PREFIXES):
+        spec = pretrained.custom_spec(name, digest(source_identity(name))[:8], size)
+    else:
+        spec = pretrained.spec_for(name, size)
+    return TimmInfo(spec=spec, dataset="", recipe="timm", outside_data=True, source=name)
 
 
 def timm_backbone(workspace: Workspace, info: BackboneInfo) -> BackboneFile:
-    """timm's weights as a backbone file, so that later files are tied to these very weights."""
-    run = Run(workspace)
+    """Store timm's weights as a backbone file, so that later files are tied to these weights."""
+    run, source = Run(workspace), info.source if isinstance(info, TimmInfo) else info.spec.name
+    is_custom = source.startswith(CUSTOM_PREFIXES)
 
     def make(scratch: Path) -> Content:
-        return content_for(info, None)
+        from fslcli.models import pretrained
 
-    return run.get_or_make(
-        run.entry(BackboneFile, info.spec.name, {"name": info.spec.name}, {}), make
-    )
+        weights = pretrained.custom_weights(source, info.spec) if is_custom else None
+        return content_for(info, weights)
+
+    # The key holds the name, and whatever differs from that model's defaults.
+    defaults, settings = values_of(timm_info(source).spec), {"name": info.spec.name}
+    settings |= {key: new for key, new in values_of(info.spec).items() if new != defaults[key]}
+    if is_custom:
+        settings["source"] = source_identity(source)
+    return run.get_or_make(run.entry(BackboneFile, info.spec.name, settings, {}), make)
 
 
 def content_for(info: BackboneInfo, weights: dict[str, np.ndarray] | None) -> Content:

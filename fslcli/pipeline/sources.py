@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fslcli.errors import UserError
-from fslcli.pipeline.backbones import timm_info
+from fslcli.pipeline.backbones import CUSTOM_PREFIXES, source_identity, timm_info
 from fslcli.pipeline.images import Dataset
 from fslcli.pipeline.run import PathLike
 from fslcli.runtime.progress import note
@@ -29,45 +29,70 @@ def find_source(
     dataset: Dataset | None,
     backbone: str | None,
     kinds: Sequence[str] = SOURCE_KINDS,
+    size: int | None = None,
 ) -> SourceFile | BackboneInfo:
     """The file given, else the one that --backbone names, else the workspace's only one that fits.
 
     For a timm model that is not in the workspace yet, the result is its description.
+    `size` is the input size that was asked for, which only a timm model's name leaves open.
     """
     if paths:
         file = _last_in_pipeline(workspace, [open_file(path, *kinds) for path in paths])
-        if (
-            backbone
-            and not _is_called(file, backbone)
-            and not _comes_from(workspace, file, backbone)
-        ):
+        if backbone and not (_is_called(file, backbone) or _comes_from(workspace, file, backbone)):
             raise UserError(
-                f"{file.path} was made from another backbone than {backbone}. Give just one of the two."
+                f"{file.path} was made from another backbone than {backbone}. "
+                "Give just one of the two."
             )
-        return file
+        return _require_size(file, size)
+    if backbone and backbone.startswith(CUSTOM_PREFIXES):
+        identity = source_identity(backbone)
+        for stored in workspace.files(BackboneFile):
+            if stored.settings.get("source") == identity and _fits_size(stored, size):
+                return stored
+        return timm_info(backbone, size)
     if backbone and (Path(backbone).is_file() or "/" in backbone or backbone.endswith(".h5")):
         in_workspace = workspace.root / backbone
         is_there = in_workspace.is_file() and not Path(backbone).exists()
-        return BackboneFile(in_workspace if is_there else backbone)
-    if found := [
-        file for file in starting_points(workspace, dataset, backbone) if file.kind in kinds
-    ]:
+        return _require_size(BackboneFile(in_workspace if is_there else backbone), size)
+    found = [
+        file for file in starting_points(workspace, dataset, backbone, size) if file.kind in kinds
+    ]
+    if found:
         remedy = "Name one as the argument, or narrow them with --dataset or --backbone"
-        return the_only(found, "backbones or imported features", remedy)
+        return _require_size(the_only(found, "backbones or imported features", remedy), size)
     if backbone and backbone not in ARCHITECTURES:
-        return timm_info(backbone)
+        return timm_info(backbone, size)
     raise NoSource(
         f"{workspace.root} holds no {backbone or 'backbone'} to start from. "
         "Run `fsl pretrain` or `fsl import` first, or name a timm model with --backbone."
     )
 
 
+def _fits_size(file: BackboneFile, size: int | None) -> bool:
+    """Whether a timm model's file has this input size. None stands for the model's default."""
+    return "size" not in file.settings if size is None else file.info.spec.size == size
+
+
+def _require_size(file: SourceFile, size: int | None) -> SourceFile:
+    if size is not None and file.backbone and file.backbone.spec.size != size:
+        raise UserError(
+            f"{file.path} is for images of {file.backbone.spec.size} px, not {size}. Leave out "
+            "the setting size, or name a timm model with --backbone."
+        )
+    return file
+
+
 def starting_points(
-    workspace: Workspace, dataset: Dataset | None, backbone: str | None
+    workspace: Workspace, dataset: Dataset | None, backbone: str | None, size: int | None = None
 ) -> list[BackboneFile | FeaturesFile]:
     """The workspace's backbones and imported features that fit --dataset and --backbone."""
     features = workspace.files(FeaturesFile)
-    found: list[BackboneFile | FeaturesFile] = [*workspace.files(BackboneFile)]
+    found: list[BackboneFile | FeaturesFile] = []
+    for stored in workspace.files(BackboneFile):
+        # A timm model's name means one input size, whichever others the workspace holds.
+        is_named_timm = stored.info.recipe == "timm" and stored.info.spec.name == backbone
+        if not is_named_timm or _fits_size(stored, size):
+            found.append(stored)
     found += [file for file in features if not file.backbone]
     found = [file for file in found if not backbone or _is_called(file, backbone)]
 
@@ -108,7 +133,7 @@ def made_from(files: Sequence[FileT], role: str, *sources: File) -> list[FileT]:
 
 
 def _is_called(file: SourceFile, name: str) -> bool:
-    """Whether `name` is the backbone's architecture or title, the file's name, or its key's start."""
+    """Whether `name` is the backbone's architecture or title, or the file's name or key prefix."""
     names = (file.backbone.spec.name, file.backbone.title) if file.backbone else ("imported",)
     return name in (*names, file.path.name) or (len(name) >= 4 and file.key.startswith(name))
 
@@ -123,6 +148,9 @@ def _ancestor(workspace: Workspace, file: SourceFile, kind: str) -> SourceFile:
 
 
 def _comes_from(workspace: Workspace, file: SourceFile, backbone_path: str) -> bool:
+    if backbone_path.startswith(CUSTOM_PREFIXES):
+        stated = _ancestor(workspace, file, "backbone").settings.get("source")
+        return stated == source_identity(backbone_path)
     if not Path(backbone_path).is_file():
         return False
     return (
