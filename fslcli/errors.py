@@ -5,18 +5,18 @@ from difflib import get_close_matches
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message gives the cause and the remedy."""
+    """A mistake that the user can fix. The message gives the cause and the remedy."""
 
 
-def short_list(items: Iterable[object], most: int = 5) -> str:
+def short_list(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items and count the rest."""
     names = [str(item) for item in items]
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
 
 
 def unknown(what: str, name: str, known: Collection[str]) -> UserError:
-    close = [each for each in known if each.endswith(f".{name}")] or get_close_matches(
+    close = [key for key in known if key.endswith(f".{name}")] or get_close_matches(
         name, known, n=1
     )
     hint = (

@@ -11,7 +11,8 @@ def command(
     sources: Annotated[
         list[Path] | None,
         Argument(
-            help="A backbone, features or labels; else the file piped in, or the workspace's."
+            help="A backbone, features or labels file. "
+            "Without one, it is read from a pipe or found in the workspace."
         ),
     ] = None,
     method: Annotated[
@@ -57,7 +58,7 @@ def command(
     given = o.overrides(assignments, config) | episode_flags(
         way, shot, queries, episodes, split, seed
     )
-    paths = o.inputs(sources, unless=o.stands_alone(backbone) or support or show_config)
+    paths = o.inputs(sources, o.names_input(backbone, support), allow_empty_pipe=show_config)
     if show_config:
         flags = InputFlags(paths, backbone, dataset, data, download, support, unlabeled)
         return o.emit(stage.show_config(Run.of(workspace=workspace), flags, method, preset, given))

@@ -11,11 +11,10 @@ from fslcli.cli import options as o
 CHOICES = "KEY=A,B,C"
 
 
-def _choices(assignments: list[str] | None) -> dict[str, list[str]]:
-    parts = (assignment.partition("=") for assignment in assignments or ())
+def _choices(flag: str, assignments: list[str] | None) -> dict[str, list[str]]:
     return {
-        key.strip(): [value.strip() for value in values.split(",") if value.strip()]
-        for key, _, values in parts
+        key: [value.strip() for value in values.split(",") if value.strip()]
+        for key, values in o.assignments_by_key(flag, assignments).items()
     }
 
 
@@ -23,27 +22,30 @@ def command(
     sources: Annotated[
         list[Path] | None,
         Argument(
-            help="Results; or backbones, features or labels to run on. Else those piped in, or the workspace's."
+            help="Results files to show, or backbone, features or labels files to run methods on. "
+            "Without any, they are read from a pipe or found in the workspace."
         ),
     ] = None,
     method: Annotated[
-        list[str] | None, Option(help=f"A method to run; repeatable. One of {o.METHOD_NAMES}.")
+        list[str] | None, Option(help=f"A method to run. Can be repeated. One of {o.METHOD_NAMES}.")
     ] = None,
     suite: Annotated[
-        str | None, Option(help="A published table or figure, or a suite file; 'list' names them.")
+        str | None,
+        Option(help="A published table or figure to run, or a suite file. 'list' shows them."),
     ] = None,
     grid: Annotated[
-        list[str] | None, Option(metavar=CHOICES, help="A row for each value; repeatable.")
+        list[str] | None, Option(metavar=CHOICES, help="Run a row for each value. Can be repeated.")
     ] = None,
     tune: Annotated[
         list[str] | None,
         Option(
             metavar=CHOICES,
-            help="Choose a value on the validation classes; 'firth' alone tries FBR's lambdas.",
+            help="Choose the best value on the validation classes. "
+            "'firth' without values tries the lambdas of the Firth bias reduction paper.",
         ),
     ] = None,
     against: Annotated[
-        str | None, Option(help="Pair each row with the first, the previous or all others.")
+        str | None, Option(help="The rows to compare each row with: first, previous or all.")
     ] = None,
     format: Annotated[
         str | None, Option(help="table, json, csv, markdown, latex, html or paths.")
@@ -54,11 +56,11 @@ def command(
     download: o.Download = False,
     way: Annotated[
         list[int] | None,
-        Option(help="Classes in an episode; repeatable.", rich_help_panel=o.EPISODES),
+        Option(help="Classes per episode. Can be repeated.", rich_help_panel=o.EPISODES),
     ] = None,
     shot: Annotated[
         list[int] | None,
-        Option(help="Support images a class; repeatable.", rich_help_panel=o.EPISODES),
+        Option(help="Support images per class. Can be repeated.", rich_help_panel=o.EPISODES),
     ] = None,
     queries: o.Queries = None,
     episodes: o.Episodes = None,
@@ -74,7 +76,7 @@ def command(
     device: o.Device = "auto",
     precision: o.Precision = "auto",
 ) -> None:
-    """Print accuracies with 95% intervals and paired differences, running what is not cached.
+    """Print accuracies with 95% intervals and paired differences, running any rows not cached.
 
     Example: fsl benchmark --method logistic --method firth --shot 1 --shot 5 --format latex
     """
@@ -95,7 +97,7 @@ def command(
     given = o.overrides(assignments, config) | episode_flags(
         None, None, queries, episodes, split, seed
     )
-    paths = o.inputs(sources, unless=o.stands_alone(backbone) or show_config)
+    paths = o.inputs(sources, o.names_input(backbone), allow_empty_pipe=show_config)
     if show_config:
         flags = InputFlags(paths, backbone, dataset, data, download)
         rows = stage.RowFlags(
@@ -103,8 +105,8 @@ def command(
             suite,
             way or [],
             shot or [],
-            _choices(grid),
-            _choices(tune),
+            _choices("--grid", grid),
+            _choices("--tune", tune),
             preset,
             given,
         )
@@ -115,8 +117,8 @@ def command(
         way=way,
         shot=shot,
         suite=suite,
-        grid=_choices(grid),
-        tune=_choices(tune),
+        grid=_choices("--grid", grid),
+        tune=_choices("--tune", tune),
         backbone=backbone,
         dataset=dataset,
         data=data,

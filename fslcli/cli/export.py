@@ -10,7 +10,8 @@ from fslcli.errors import UserError
 
 def command(
     file: Annotated[
-        Path | None, Argument(help="A classifier or backbone file; else the one piped in.")
+        Path | None,
+        Argument(help="A classifier or backbone file. Without one, it is read from a pipe."),
     ] = None,
     format: Annotated[
         str | None,

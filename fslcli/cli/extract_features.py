@@ -8,7 +8,10 @@ from fslcli.cli import options as o
 
 def command(
     source: Annotated[
-        Path | None, Argument(help="A backbone file; else the one piped in, or the workspace's.")
+        Path | None,
+        Argument(
+            help="A backbone file. Without one, it is read from a pipe or found in the workspace."
+        ),
     ] = None,
     backbone: o.Backbone = None,
     dataset: o.Dataset = None,
@@ -23,7 +26,7 @@ def command(
     device: o.Device = "auto",
     precision: o.Precision = "auto",
 ) -> None:
-    """Compute a backbone's features of its own data set, or across domains of another.
+    """Compute a backbone's features of the data set it was trained on, or of another.
 
     Example: fsl pretrain | fsl extract-features --dataset digits
     """
@@ -33,7 +36,7 @@ def command(
     if show_config:
         return o.emit_settings(extraction_settings(given))
     run = o.running(workspace, output, force, device, precision)
-    source = source if o.stands_alone(backbone) else o.one_input(source)
+    source = o.one_input(source, o.names_input(backbone))
     return o.emit_path(
         extract_features(
             source,

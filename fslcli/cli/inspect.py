@@ -10,21 +10,25 @@ from fslcli.cli import options as o
 def command(
     files: Annotated[
         list[Path] | None,
-        Argument(help="Files of fsl's; else those piped in, or the whole workspace."),
+        Argument(
+            help="Files that fsl wrote. Without any, they are read from a pipe, "
+            "or the workspace is listed."
+        ),
     ] = None,
     clean: Annotated[
         bool,
         Option(
             "--clean",
-            help="Remove unfinished work, and results and labels that a longer file holds.",
+            help="Delete partial files left by interrupted commands, "
+            "and results and labels whose episodes a longer run includes.",
         ),
     ] = False,
     workspace: o.Workspace = None,
 ) -> None:
-    """Describe a file with its lineage, or list the workspace.
+    """Describe a file and what it was made from, or list the workspace.
 
     Example: fsl pretrain | fsl inspect
     """
-    paths = o.inputs(files, unless=clean)
+    paths = o.inputs(files, named_by_flags=clean)
     reports = (fslcli.inspect(path, workspace=workspace, clean=clean) for path in paths)
     o.emit("\n".join(reports) if paths else fslcli.inspect(workspace=workspace, clean=clean))

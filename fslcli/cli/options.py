@@ -20,108 +20,70 @@ METHOD_NAMES = ", ".join(
     for name, method in METHODS.items()
 )
 
+
+def _flag(panel: str, help: str, *names: str, **options: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **options)
+
+
 Dataset = Annotated[
     str | None,
-    Option(
-        help="glyphs, digits, cifar-fs, fc100, mini, tiered, cub, omniglot, or a folder.",
-        rich_help_panel=DATA,
-    ),
+    _flag(DATA, "glyphs, digits, cifar-fs, fc100, mini, tiered, cub, omniglot, or a folder."),
 ]
 Data = Annotated[
-    Path | None, Option(help="Where a named set's files are; needed once.", rich_help_panel=DATA)
+    Path | None, _flag(DATA, "The folder that holds a named data set. It is remembered.")
 ]
 Support = Annotated[
     Path | None,
-    Option(
-        help="Your own images: a folder for each class, or a CSV of path and label.",
-        rich_help_panel=DATA,
-    ),
+    _flag(DATA, "Your labelled images: one folder per class, or a table of files and labels."),
 ]
 Unlabeled = Annotated[
-    Path | None,
-    Option(help="With --support: a folder of images without labels.", rich_help_panel=DATA),
+    Path | None, _flag(DATA, "With --support: a folder of images without labels.")
 ]
-Download = Annotated[
-    bool, Option("--download", help="Fetch a named set that is missing.", rich_help_panel=DATA)
-]
+Download = Annotated[bool, _flag(DATA, "Download a named data set if it is missing.", "--download")]
 Backbone = Annotated[
     str | None,
-    Option(
-        help="A backbone file, a timm model, or a backbone's name in the workspace.",
-        rich_help_panel=DATA,
-    ),
+    _flag(DATA, "A backbone file, a timm model, or the name of a backbone in the workspace."),
 ]
 
-Way = Annotated[
-    int | None, Option(help="Classes in an episode.", show_default="5", rich_help_panel=EPISODES)
-]
-Shot = Annotated[
-    int | None, Option(help="Support images a class.", show_default="5", rich_help_panel=EPISODES)
-]
-Queries = Annotated[
-    int | None, Option(help="Query images a class.", show_default="15", rich_help_panel=EPISODES)
-]
-Episodes = Annotated[
-    int | None, Option(help="Number of episodes.", show_default="600", rich_help_panel=EPISODES)
-]
+Way = Annotated[int | None, _flag(EPISODES, "Classes per episode.", show_default="5")]
+Shot = Annotated[int | None, _flag(EPISODES, "Support images per class.", show_default="5")]
+Queries = Annotated[int | None, _flag(EPISODES, "Query images per class.", show_default="15")]
+Episodes = Annotated[int | None, _flag(EPISODES, "Number of episodes.", show_default="600")]
 Split = Annotated[
-    str | None, Option(help="val or novel.", show_default="novel", rich_help_panel=EPISODES)
+    str | None,
+    _flag(EPISODES, "The classes to draw episodes from: val or novel.", show_default="novel"),
 ]
 
-Seed = Annotated[
-    int | None,
-    Option(help="Decides every random choice.", show_default="0", rich_help_panel=SETTINGS),
-]
-Preset = Annotated[
-    str, Option(help="paper (the published procedure) or fast.", rich_help_panel=SETTINGS)
-]
+_PRESETS = "paper follows the published procedure; fast is a shorter one."
+Seed = Annotated[int | None, _flag(SETTINGS, "Seed of every random choice.", show_default="0")]
+Preset = Annotated[str, _flag(SETTINGS, _PRESETS)]
 MethodPreset = Annotated[
-    str | None,
-    Option(
-        help="paper (the published procedure) or fast.",
-        show_default="paper; fast with --support",
-        rich_help_panel=SETTINGS,
-    ),
+    str | None, _flag(SETTINGS, _PRESETS, show_default="paper; fast with --support")
 ]
 Set = Annotated[
     list[str] | None,
-    Option(
-        "--set", metavar="KEY=VALUE", help="Change a setting; repeatable.", rich_help_panel=SETTINGS
-    ),
+    _flag(SETTINGS, "Change a setting. Can be repeated.", "--set", metavar="KEY=VALUE"),
 ]
 Config = Annotated[
-    Path | None,
-    Option(help="A TOML file of settings. --set and flags win.", rich_help_panel=SETTINGS),
+    Path | None, _flag(SETTINGS, "A TOML file of settings. --set and other flags override it.")
 ]
 ShowConfig = Annotated[
     bool,
-    Option(
-        "--show-config",
-        help="Print every setting with its description, and stop.",
-        rich_help_panel=SETTINGS,
-    ),
+    _flag(SETTINGS, "Print the settings that this command would use, and stop.", "--show-config"),
 ]
 
-Output = Annotated[
-    Path | None, Option("--output", "-o", help="Write the output here.", rich_help_panel=RUNNING)
-]
+Output = Annotated[Path | None, _flag(RUNNING, "Write the output to this file.", "--output", "-o")]
 Workspace = Annotated[
     Path | None,
-    Option(
-        help="The folder of cached files.",
-        show_default="$FSL_WORKSPACE, else ./fsl-workspace",
-        rich_help_panel=RUNNING,
+    _flag(
+        RUNNING, "The folder of cached files.", show_default="$FSL_WORKSPACE, else ./fsl-workspace"
     ),
 ]
 Force = Annotated[
-    bool, Option("--force", help="Compute again, even if cached.", rich_help_panel=RUNNING)
+    bool, _flag(RUNNING, "Compute the output again, even if it is cached.", "--force")
 ]
-Device = Annotated[
-    str, Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.", rich_help_panel=RUNNING)
-]
-Precision = Annotated[
-    str, Option(help="auto, float32, bfloat16 or float16.", rich_help_panel=RUNNING)
-]
+Device = Annotated[str, _flag(RUNNING, "auto (a GPU if there is one), cpu, cuda or cuda:N.")]
+Precision = Annotated[str, _flag(RUNNING, "auto, float32, bfloat16 or float16.")]
 
 
 def running(
@@ -139,20 +101,30 @@ def running(
     }
 
 
-def overrides(assignments: list[str] | None, config: Path | None) -> dict[str, Any]:
-    from fslcli.settings.base import flatten, read_toml
-
-    values = flatten(read_toml(config)) if config else {}
+def assignments_by_key(flag: str, assignments: list[str] | None) -> dict[str, str]:
+    """The KEY=VALUE pairs of a repeatable flag. A key without `=` gets an empty value."""
+    values: dict[str, str] = {}
     for assignment in assignments or ():
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise UserError(f"--set takes KEY=VALUE, such as ft.lr=0.001, and got '{assignment}'.")
-        values[key.strip()] = value.strip()
+        key, _, value = (part.strip() for part in assignment.partition("="))
+        if values.setdefault(key, value) != value:
+            raise UserError(
+                f"{flag} gives {key} twice, as '{values[key]}' and as '{value}'. Keep one."
+            )
     return values
 
 
+def overrides(assignments: list[str] | None, config: Path | None) -> dict[str, Any]:
+    from fslcli.settings.base import flatten, read_toml
+
+    for assignment in assignments or ():
+        if "=" not in assignment:
+            raise UserError(f"--set takes KEY=VALUE, such as ft.lr=0.001, and got '{assignment}'.")
+    from_file = flatten(read_toml(config)) if config else {}
+    return from_file | assignments_by_key("--set", assignments)
+
+
 def is_piped() -> bool:
-    """A terminal, /dev/null or a closed standard input is no pipe."""
+    """Whether standard input is a pipe or a file, and not a terminal, /dev/null or closed."""
     try:
         mode = os.fstat(sys.stdin.fileno()).st_mode
     except (AttributeError, OSError, ValueError):
@@ -160,24 +132,35 @@ def is_piped() -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
-def stands_alone(backbone: str | None) -> bool:
-    """Whether --backbone is itself an input, as a file or a timm model, and does not merely narrow the workspace."""
+def names_input(backbone: str | None, support: Path | None = None) -> bool:
+    """Whether these flags are the input. An architecture's name only narrows the search for one."""
     from fslcli.settings.images import ARCHITECTURES
 
-    return bool(backbone and (Path(backbone).is_file() or not backbone.startswith(ARCHITECTURES)))
+    if support or (backbone and Path(backbone).is_file()):
+        return True
+    return bool(backbone) and str(backbone).partition("x")[0] not in ARCHITECTURES
 
 
-def inputs(arguments: list[Path] | Path | None, unless: object = None) -> list[Path]:
-    """The arguments; without any, the paths piped in. `unless` is a flag that stands for the input."""
+def inputs(
+    arguments: list[Path] | Path | None,
+    named_by_flags: bool = False,
+    allow_empty_pipe: bool = False,
+) -> list[Path]:
+    """The arguments, or else the paths piped in.
+
+    If flags name the input, standard input is left alone: it may belong to a shell loop.
+    """
     from fslcli.runtime import distributed
 
     if arguments:
         return arguments if isinstance(arguments, list) else [arguments]
-    lines = distributed.broadcast(
-        sys.stdin.buffer.read().splitlines() if distributed.is_main() and is_piped() else None
-    )
-    paths = [Path(os.fsdecode(line)) for line in lines or () if line.strip()]
-    if lines is not None and not paths and not unless:
+    if named_by_flags:
+        return []
+    lines = sys.stdin.buffer.read().splitlines() if distributed.is_main() and is_piped() else None
+    if (lines := distributed.broadcast(lines)) is None:
+        return []
+    paths = [Path(os.fsdecode(line)) for line in lines if line.strip()]
+    if not paths and not allow_empty_pipe:
         raise UserError(
             "The pipe ended without a path, so the stage before this one failed. "
             "If no stage comes before, name the input, or add </dev/null to use the workspace."
@@ -185,15 +168,17 @@ def inputs(arguments: list[Path] | Path | None, unless: object = None) -> list[P
     return paths
 
 
-def one_input(argument: Path | None, unless: object = None) -> Path | None:
-    paths = inputs(argument, unless)
+def one_input(
+    argument: Path | None, named_by_flags: bool = False, allow_empty_pipe: bool = False
+) -> Path | None:
+    paths = inputs(argument, named_by_flags, allow_empty_pipe)
     if len(paths) > 1:
         raise UserError(f"This command takes one file, and {len(paths)} paths were piped in.")
     return paths[0] if paths else None
 
 
 def emit(text: str) -> None:
-    """Standard output is the leader's alone, so that a pipe gets one path however many processes run."""
+    """Only the main process writes, so that a pipe gets one path however many processes run."""
     from fslcli.runtime import distributed
 
     if distributed.is_main():

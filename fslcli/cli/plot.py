@@ -14,11 +14,15 @@ KINDS = (
 
 def command(
     files: Annotated[
-        list[Path] | None, Argument(help="Files of fsl's; else those piped in, or the workspace's.")
+        list[Path] | None,
+        Argument(
+            help="Files that fsl wrote. "
+            "Without any, they are read from a pipe or found in the workspace."
+        ),
     ] = None,
-    kind: Annotated[str | None, Option(help=KINDS, show_default="by the files")] = None,
+    kind: Annotated[str | None, Option(help=KINDS, show_default="chosen to suit the files")] = None,
     episode: Annotated[
-        int, Option(help="The episode that tsne, entropy and neighbours show, from 0.")
+        int, Option(help="The episode that tsne, entropy and neighbours show, counted from 0.")
     ] = 0,
     output: o.Output = None,
     workspace: o.Workspace = None,

@@ -10,12 +10,15 @@ from fslcli.cli import options as o
 def command(
     source: Annotated[
         Path | None,
-        Argument(help="Features or a backbone; else the file piped in, or the workspace's."),
+        Argument(
+            help="A backbone or features file. "
+            "Without one, it is read from a pipe or found in the workspace."
+        ),
     ] = None,
     csv: Annotated[
-        Path | None, Option(help="Also write an episode's soft labels and entropies here.")
+        Path | None, Option(help="Also write one episode's soft labels and entropies to this file.")
     ] = None,
-    csv_episode: Annotated[int, Option(help="Which episode, from 0.")] = 0,
+    csv_episode: Annotated[int, Option(help="The episode for --csv, counted from 0.")] = 0,
     support: o.Support = None,
     unlabeled: o.Unlabeled = None,
     backbone: o.Backbone = None,
@@ -50,7 +53,7 @@ def command(
     given = o.overrides(assignments, config) | episode_flags(
         way, shot, queries, episodes, split, seed
     )
-    source = o.one_input(source, unless=o.stands_alone(backbone) or support or show_config)
+    source = o.one_input(source, o.names_input(backbone, support), allow_empty_pipe=show_config)
     if show_config:
         flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
         return o.emit(stage.show_config(Run.of(workspace=workspace), flags, preset, given))

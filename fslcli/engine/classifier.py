@@ -17,7 +17,7 @@ from fslcli.models.multi_layer import MultiLayerFeatures
 def head_content(
     head: LinearHead, inverse_temperature: float, prototypes: Tensor
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays and the description that `Classifier` is built from. The calibration is folded into the weights."""
+    """The arrays and the transform that `Classifier` takes. The weights include the calibration."""
     tensors = {
         "weight": inverse_temperature * head.weight[0],
         "bias": inverse_temperature * head.bias[0],

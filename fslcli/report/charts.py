@@ -14,10 +14,10 @@ MAX_CLASSES = 40
 
 
 def _context(item: Row | Difference, table: Comparison) -> str:
-    """Whatever of data set, way and shot is not the same for all rows."""
-    phrases = {"dataset": "{}", "way": "{}-way", "shot": "{}-shot"} | (
-        {"backbone": "{}"} if isinstance(item, Row) else {}
-    )
+    """The item's data set, way, shot and backbone, leaving out those that all rows share."""
+    phrases = {"dataset": "{}", "way": "{}-way", "shot": "{}-shot"}
+    if isinstance(item, Row):
+        phrases["backbone"] = "{}"
     varying = (key for key in phrases if len({getattr(row, key) for row in table.rows}) > 1)
     return ", ".join(phrases[key].format(getattr(item, key)) for key in varying)
 
@@ -35,7 +35,7 @@ def _intervals(
 ) -> Figure:
     figure, [axes] = new_figure(8, 1.1 + 0.3 * len(names))
     for index, group in enumerate(dict.fromkeys(groups)):
-        at = [position for position, each in enumerate(groups) if each == group]
+        at = [position for position, name in enumerate(groups) if name == group]
         errors = [halves[position] or 0 for position in at]
         axes.errorbar(
             [means[position] for position in at],
@@ -70,14 +70,14 @@ def differences(table: Comparison) -> Figure:
     if not (pairs := table.differences):
         raise UserError("Paired differences need two results of the same episodes.")
     names = [
-        f"{_name(table.rows[each.rows[0]])} vs {_name(table.rows[each.rows[1]])}" for each in pairs
+        f"{_name(table.rows[pair.rows[0]])} vs {_name(table.rows[pair.rows[1]])}" for pair in pairs
     ]
-    groups, means = [_context(each, table) for each in pairs], [each.difference for each in pairs]
+    groups, means = [_context(pair, table) for pair in pairs], [pair.difference for pair in pairs]
     figure = _intervals(
         names,
         groups,
         means,
-        [each.ci95 for each in pairs],
+        [pair.ci95 for pair in pairs],
         "Paired difference (points), with 95% intervals",
     )
     figure.axes[0].axvline(0, color="black", linewidth=0.8)
@@ -85,7 +85,7 @@ def differences(table: Comparison) -> Figure:
 
 
 def swept_setting(table: Comparison) -> str | None:
-    """The numeric setting that takes the most values within a method; else the shot or the way, if they vary."""
+    """The numeric setting with the most values in one method, or else a varying shot or way."""
 
     def values(key: str) -> set[float]:
         return {row.settings[key] for row in table.rows if key in row.settings}
@@ -93,7 +93,7 @@ def swept_setting(table: Comparison) -> str | None:
     numeric = [
         key
         for key in varying_settings(table.rows)
-        if all(type(each) in (int, float) for each in values(key))
+        if all(type(value) in (int, float) for value in values(key))
     ]
     keys = [key for key in numeric if key != "episode.count"] or ["episode.shot", "episode.way"]
     key = max(keys, key=lambda key: len(values(key)))
@@ -105,21 +105,17 @@ def sweep(table: Comparison) -> Figure:
         raise UserError(
             "A sweep needs results that differ in a numeric setting. Make them with `fsl benchmark --grid`."
         )
-    others = [each for each in varying_settings(table.rows) if each not in (key, "episode.count")]
+    others = [name for name in varying_settings(table.rows) if name not in (key, "episode.count")]
     curves: dict[str, list[Row]] = {}
     for row in table.rows:
-        own = [f"{each}={row.settings[each]}" for each in others if each in row.settings]
+        assignments = [f"{name}={row.settings[name]}" for name in others if name in row.settings]
         context = [
             part
             for part in _context(row, table).split(", ")
             if not part.endswith(f"-{key.removeprefix('episode.')}")
         ]
-        curves.setdefault(
-            ", ".join(
-                filter(None, [row.method + " (transductive)" * row.transductive, *own, *context])
-            ),
-            [],
-        ).append(row)
+        method = f"{row.method} (transductive)" if row.transductive else row.method
+        curves.setdefault(", ".join(filter(None, [method, *assignments, *context])), []).append(row)
 
     # Swept values are usually spaced by factors and include 0, so they stand at equal steps.
     values = sorted({row.settings[key] for row in table.rows if key in row.settings})
@@ -145,7 +141,7 @@ def sweep(table: Comparison) -> Figure:
 def confusion(
     truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str], title: str
 ) -> Figure:
-    """Rows sum to 100. Of many classes, it shows those most often mistaken."""
+    """Rows sum to 100%. If there are many classes, only the most confused are shown."""
     wrong = truth != predicted
     involved = np.bincount(truth[wrong], minlength=len(classes)) + np.bincount(
         predicted[wrong], minlength=len(classes)
@@ -173,10 +169,10 @@ def confusion(
         range(len(shown)), names, rotation=60, ha="right", rotation_mode="anchor", fontsize=8
     )
     axes.set_yticks(range(len(shown)), names, fontsize=8)
-    part = f"\nThe {len(shown)} most confused of {len(classes)} classes" * (
-        len(shown) < len(classes)
-    )
-    axes.set(xlabel="Predicted", ylabel="True", title=label(title, 70) + part)
+    title = label(title, 70)
+    if len(shown) < len(classes):
+        title += f"\nThe {len(shown)} most confused of {len(classes)} classes"
+    axes.set(xlabel="Predicted", ylabel="True", title=title)
     figure.colorbar(image, shrink=0.6, label="Share of the class's queries (%)")
     return figure
 
@@ -184,10 +180,8 @@ def confusion(
 def training(curves: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
     figure, (loss, accuracy) = new_figure(9, 3.6, columns=2)
     for index, (name, curve) in enumerate(curves.items()):
-        epochs, style = (
-            np.arange(1, len(curve["loss"]) + 1),
-            {"color": colour(index), "marker": "." * (len(curve["loss"]) < 40)},
-        )
+        epochs = np.arange(1, len(curve["loss"]) + 1)
+        style = {"color": colour(index), "marker": "." if len(epochs) < 40 else ""}
         loss.plot(epochs, curve["loss"], label=label(name), **style)
         for shot, line in ((5, "-"), (1, "--")):
             if f"val_{shot}shot" in curve:
@@ -195,7 +189,7 @@ def training(curves: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
                     epochs,
                     curve[f"val_{shot}shot"],
                     linestyle=line,
-                    label=f"{shot}-shot" * (index == 0),
+                    label=f"{shot}-shot" if index == 0 else "",
                     **style,
                 )
         for start in epochs[1:][np.diff(curve["generation"]) > 0]:

@@ -1,4 +1,4 @@
-"""Results to the rows and paired differences of a table."""
+"""The rows of a table of results, and the paired differences between them."""
 
 from dataclasses import dataclass, field, replace
 from itertools import combinations, pairwise
@@ -26,7 +26,7 @@ class Row:
     accuracy: float
     ci95: float | None
     seconds: float
-    """An episode's mean time, its teacher's included."""
+    """The mean time of an episode, including its teacher."""
     transductive: bool
     outside_data: bool | None
     """None where it is not known, as for imported features."""
@@ -42,16 +42,16 @@ class Row:
 class Outcome:
     row: Row
     accuracies: np.ndarray
-    """Each episode's, in percent."""
+    """Each episode's accuracy, in percent."""
     series: str
-    """Equal for results whose episodes are the same, as far as both go."""
+    """Equal for results on the same episodes, even if one has more of them."""
     features: str
     """The fingerprint of the features file."""
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Of `method` over `baseline`, in points."""
+    """The accuracy of `method` minus that of `baseline`, in percentage points."""
 
     method: str
     baseline: str
@@ -101,7 +101,7 @@ def _labelled(rows: list[Row]) -> list[Row]:
 
 
 def _with_distinct_backbones(outcomes: list[Outcome]) -> list[Row]:
-    """Where one backbone name covers several features files, add the start of their fingerprints."""
+    """If one backbone name covers several features files, add the start of each fingerprint."""
     files: dict[tuple[str, str], set[str]] = {}
     for outcome in outcomes:
         files.setdefault((outcome.row.backbone, outcome.row.dataset), set()).add(outcome.features)
@@ -134,7 +134,7 @@ def compare(
             pairs = (
                 list(pairwise(members))
                 if against == "previous"
-                else [(members[0], each) for each in members[1:]]
+                else [(members[0], other) for other in members[1:]]
             )
         for first, second in pairs:
             baseline, row = rows[first], rows[second]
@@ -157,9 +157,9 @@ def compare(
                     (second, first),
                 )
             )
-    corrected = iter(holm([each.p for each in differences if each.p is not None]))
+    corrected = iter(holm([pair.p for pair in differences if pair.p is not None]))
     differences = [
-        each if each.p is None else replace(each, p_holm=next(corrected)) for each in differences
+        pair if pair.p is None else replace(pair, p_holm=next(corrected)) for pair in differences
     ]
 
     shapes = [

@@ -39,12 +39,12 @@ def tsne(
         support, query, mixes = np.split(plane, np.cumsum([len(cloud.support), len(cloud.query)]))
         axes.scatter(*mixes.T, s=12, color=MIX_COLOUR, alpha=0.7, linewidth=0)
         axes.scatter(
-            *query.T, s=24, c=[colour(each) for each in query_classes], alpha=0.85, linewidth=0
+            *query.T, s=24, c=[colour(index) for index in query_classes], alpha=0.85, linewidth=0
         )
         axes.scatter(
             *support.T,
             s=130,
-            c=[colour(each) for each in support_classes],
+            c=[colour(index) for index in support_classes],
             marker="*",
             edgecolor="black",
             linewidth=0.5,
@@ -57,10 +57,11 @@ def tsne(
             [], [], linestyle="", marker=marker, markersize=size, color=shade, label=label(name, 34)
         )
 
-    keys = [key("support", "#555555", "*", 11), key("query", "#555555", "o", 5)] * bool(
-        len(cloud.support)
-    )
-    keys += [key("hard mix", MIX_COLOUR, "o", 4)] * bool(len(cloud.mixes))
+    keys = []
+    if len(cloud.support):
+        keys += [key("support", "#555555", "*", 11), key("query", "#555555", "o", 5)]
+    if len(cloud.mixes):
+        keys.append(key("hard mix", MIX_COLOUR, "o", 4))
     keys += [key(name, colour(index)) for index, name in enumerate(names) if len(names) <= 10]
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure
@@ -100,14 +101,14 @@ def neighbours(
     names: Sequence[str],
     images: Sequence[Sequence[np.ndarray]],
     captions: Sequence[Sequence[str]],
-    each_end: int,
+    closest: int,
 ) -> Figure:
     """Each class's `images` are a support image, then the closest base images, then the farthest."""
     columns = len(images[0])
     figure, cells = new_figure(1.25 * columns + 0.4, 1.4 * len(names) + 0.3, len(names), columns)
     for position, axes in enumerate(cells):
         row, column = divmod(position, columns)
-        role = 0 if column == 0 else 1 if column <= each_end else 2
+        role = 0 if column == 0 else 1 if column <= closest else 2
         shade = colour((2, 0, 1)[role])
         axes.imshow(images[row][column], interpolation="nearest")
         axes.set(xticks=[], yticks=[])
@@ -117,7 +118,7 @@ def neighbours(
             fontsize=7,
             weight="normal" if column else "bold",
         )
-        if row == 0 and column in (0, 1, 1 + each_end):
+        if row == 0 and column in (0, 1, 1 + closest):
             axes.set_title(
                 ("Novel class", "Closest base", "Farthest base")[role],
                 color=shade,

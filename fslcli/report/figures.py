@@ -31,7 +31,7 @@ def colour(index: int) -> str:
 
 
 def label(text: str, most: int = 48) -> str:
-    """Users' text for matplotlib, which reads $ as maths and leaves a name that starts with _ out of a legend."""
+    """Escape users' text. matplotlib reads $ as maths, and hides legend entries starting with _."""
     text = printable(text)
     text = text if len(text) <= most else f"{text[: most - 1]}…"
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
@@ -40,12 +40,12 @@ def label(text: str, most: int = 48) -> str:
 def new_figure(
     width: float, height: float, rows: int = 1, columns: int = 1
 ) -> tuple[Figure, list[Any]]:
-    """A figure outside pyplot, so that a notebook's state is untouched, and its axes in reading order."""
+    """A figure and its axes in reading order. It avoids pyplot, whose state is a notebook's."""
     figure = Figure((width, height), dpi=130, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
-    for each in axes:
-        each.spines[["top", "right"]].set_visible(False)
-        each.set_axisbelow(True)
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.set_axisbelow(True)
     return figure, axes
 
 

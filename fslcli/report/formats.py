@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from fslcli.errors import unknown
 from fslcli.report import text
-from fslcli.report.comparison import Comparison
+from fslcli.report.comparison import Comparison, Row
 from fslcli.report.text import Grid
 
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html", "paths")
@@ -32,34 +32,31 @@ def _grid(title: str, records: list[dict[str, str]], shared: list[str]) -> Grid:
     )
 
 
+def _cells(row: Row, has_published: bool) -> dict[str, str]:
+    cells = {
+        "method": row.label,
+        "dataset": row.dataset,
+        "backbone": row.backbone,
+        "split": row.split,
+        "way": str(row.way),
+        "shot": str(row.shot),
+        "episodes": str(row.episodes),
+        "accuracy %": _interval(row.accuracy, row.ci95),
+    }
+    if has_published:
+        mark = "*" if row.differs else ""
+        cells["published"] = "-" if row.published is None else f"{row.published:.2f}{mark}"
+    return cells | {
+        "s/episode": f"{row.seconds:.3g}" if row.seconds >= 0.001 else f"{row.seconds:.6f}",
+        "transductive": "yes" if row.transductive else "no",
+        "outside data": {True: "yes", False: "no", None: "unknown"}[row.outside_data],
+    }
+
+
 def grids(table: Comparison) -> list[Grid]:
     """Accuracies, then differences. What all rows share moves from the columns into the title."""
-    published = any(row.published is not None for row in table.rows)
-    records = [
-        {
-            "method": row.label,
-            "dataset": row.dataset,
-            "backbone": row.backbone,
-            "split": row.split,
-            "way": str(row.way),
-            "shot": str(row.shot),
-            "episodes": str(row.episodes),
-            "accuracy %": _interval(row.accuracy, row.ci95),
-            **(
-                {
-                    "published": "-"
-                    if row.published is None
-                    else f"{row.published:.2f}{'*' * bool(row.differs)}"
-                }
-                if published
-                else {}
-            ),
-            "s/episode": f"{row.seconds:.3g}" if row.seconds >= 0.001 else f"{row.seconds:.6f}",
-            "transductive": "yes" if row.transductive else "no",
-            "outside data": {True: "yes", False: "no", None: "unknown"}[row.outside_data],
-        }
-        for row in table.rows
-    ]
+    has_published = any(row.published is not None for row in table.rows)
+    records = [_cells(row, has_published) for row in table.rows]
     phrases = {
         "dataset": "{}",
         "backbone": "{}",
@@ -74,14 +71,14 @@ def grids(table: Comparison) -> list[Grid]:
     if table.differences:
         pairs = [
             {
-                "method": each.method,
-                "against": each.baseline,
-                **{key: str(getattr(each, key)) for key in ("dataset", "way", "shot", "episodes")},
-                "points": _interval(each.difference, each.ci95, "+"),
-                "p": _p(each.p),
-                "p (Holm)": _p(each.p_holm),
+                "method": pair.method,
+                "against": pair.baseline,
+                **{key: str(getattr(pair, key)) for key in ("dataset", "way", "shot", "episodes")},
+                "points": _interval(pair.difference, pair.ci95, "+"),
+                "p": _p(pair.p),
+                "p (Holm)": _p(pair.p_holm),
             }
-            for each in table.differences
+            for pair in table.differences
         ]
         made.append(_grid("Paired differences", pairs, shared))
     return made
@@ -99,7 +96,7 @@ def _json(table: Comparison) -> str:
 
 
 def _csv(table: Comparison) -> str:
-    """One line a row, with its first paired difference."""
+    """One line per row, which includes the row's first paired difference."""
     columns = [name for name in asdict(table.rows[0]) if name != "settings"]
     paired = {
         "baseline": "baseline",
@@ -110,7 +107,7 @@ def _csv(table: Comparison) -> str:
     }
     lines = [text.csv_line([*columns, *paired])]
     for position, row in enumerate(table.rows):
-        difference = next((each for each in table.differences if each.rows[0] == position), None)
+        difference = next((pair for pair in table.differences if pair.rows[0] == position), None)
         values = asdict(row) | {"differs": " ".join(row.differs)}
         lines.append(
             text.csv_line(
@@ -129,7 +126,9 @@ def _markdown(table: Comparison) -> str:
         rule = ["---:" if header in grid.numeric else "---" for header in grid.headers]
         cells = [[text.markdown(cell) for cell in row] for row in [grid.headers, *grid.rows]]
         lines = [f"| {' | '.join(row)} |" for row in [cells[0], rule, *cells[1:]]]
-        blocks += [f"**{text.markdown(grid.title)}**"] * bool(grid.title) + ["\n".join(lines)]
+        if grid.title:
+            blocks.append(f"**{text.markdown(grid.title)}**")
+        blocks.append("\n".join(lines))
     return "\n\n".join([*blocks, *map(text.markdown, table.notes)]) + "\n"
 
 

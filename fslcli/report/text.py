@@ -1,4 +1,4 @@
-"""Users' text, kept as text in each place where it could be taken for something else."""
+"""Escaping users' text for terminals, LaTeX, Markdown and spreadsheets."""
 
 import csv
 import re
@@ -26,7 +26,7 @@ _LATEX = {
 
 
 def printable(text: str) -> str:
-    """On one line, and with no character that a terminal would obey."""
+    """The text on one line, with control characters escaped so that no terminal acts on them."""
     return re.sub(
         r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda match: repr(match[0])[1:-1], text
     )
@@ -59,7 +59,7 @@ def size(count: float) -> str:
 
 @dataclass(frozen=True)
 class Grid:
-    """A table of finished cells."""
+    """A table whose cells are already formatted."""
 
     title: str
     headers: list[str]

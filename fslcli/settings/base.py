@@ -43,7 +43,7 @@ def flatten(values: Overrides | None) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in (values or {}).items():
         if isinstance(value, Mapping):
-            flat |= {f"{key}.{inner}": each for inner, each in flatten(value).items()}
+            flat |= {f"{key}.{name}": item for name, item in flatten(value).items()}
         else:
             flat[key] = value
     return flat
@@ -54,12 +54,12 @@ def values_of(settings: Settings) -> dict[str, Any]:
 
 
 def with_flags(overrides: Overrides | None, flags: Overrides) -> dict[str, Any]:
-    """The overrides, then the flags that were given."""
+    """The overrides, updated with those flags that were given."""
     return flatten(overrides) | {key: value for key, value in flags.items() if value is not None}
 
 
 def build(model: type[S], *layers: Overrides | None, owner: str = "") -> S:
-    """The model's defaults, with each layer laid over the ones before."""
+    """Settings from the model's defaults and the layers. A later layer overrides an earlier."""
     values = values_of(model())
     for layer in layers:
         for key, value in flatten(layer).items():
@@ -70,8 +70,8 @@ def build(model: type[S], *layers: Overrides | None, owner: str = "") -> S:
     for key, value in values.items():
         *groups, name = key.split(".")
         table = nested
-        for each in groups:
-            table = table.setdefault(each, {})
+        for group_name in groups:
+            table = table.setdefault(group_name, {})
         table[name] = value
     try:
         return model.model_validate(nested)

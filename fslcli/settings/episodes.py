@@ -8,14 +8,14 @@ MAX_WAYS, MAX_SHOTS = 1000, 10_000
 
 
 class EpisodeSettings(Settings):
-    way: int = setting(5, "Classes in an episode.", ge=2, le=MAX_WAYS)
+    way: int = setting(5, "Classes per episode.", ge=2, le=MAX_WAYS)
     shot: int = setting(5, "Support images per class.", ge=1, le=MAX_SHOTS)
     queries: int = setting(
-        15, "Query images a class; their mean if imbalance is set.", ge=1, le=10_000
+        15, "Query images per class. With imbalance, this is their mean.", ge=1, le=10_000
     )
     count: int = setting(600, "Number of episodes.", ge=1, le=10_000_000)
     split: Literal["val", "novel"] = setting("novel", "The classes that episodes are drawn from.")
-    seed: int = setting(0, "Decides the episodes and every random choice within them.", ge=0)
+    seed: int = setting(0, "Seed of the episodes and of every random choice within them.", ge=0)
     imbalance: float = setting(
         0.0,
         "Dirichlet concentration of the queries' class shares (2 is usual; lower is more uneven); 0 for even.",

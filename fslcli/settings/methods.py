@@ -26,7 +26,7 @@ class Context:
     shot: int
     preset: str = "paper"
     fill: str | None = None
-    """What a shift uncovered in pretraining, where that is known."""
+    """How pretraining filled the border of a shifted image, if that is known."""
     is_support: bool = False
     """The task is a user's support set, and not a data set's episodes."""
     has_images: bool = True
@@ -47,7 +47,7 @@ def firth_setting(default: float) -> Any:
 def frozen_setting() -> Any:
     return setting(
         0.0,
-        "Share of the backbone's layers, from the input, that are left as they are.",
+        "Share of the backbone's layers that are frozen, counted from the input.",
         ge=0,
         lt=1,
     )
@@ -72,7 +72,7 @@ class MethodSettings(Settings):
         return True
 
     def cost(self, dimension: int) -> tuple[int, int]:
-        """Roughly, the values that a probe holds for an episode and the operations that it takes. They size a chunk."""
+        """An estimate of one episode's memory, in values, and of its operations. They size a chunk."""
         way, samples = self.episode.way, self.episode.way * self.episode.shot
         return (samples + way) * dimension, 100 * way * samples * min(samples, dimension)
 
@@ -94,7 +94,9 @@ class AutoSettings(MethodSettings):
         True, "Try summaries of the backbone's middle layers beside its usual features."
     )
     shares: Several[Share] = setting(
-        (0.4, 0.8), "The shares to try for each group of middle layers.", min_length=1
+        (0.4, 0.8),
+        "The shares of the features' variance to try giving to middle layers.",
+        min_length=1,
     )
     ridge: float = setting(0.3, "The penalty of the ridge regression that is tried.", gt=0)
     shrinkages: Several[PositiveFloat] = setting(
@@ -111,7 +113,7 @@ class AutoSettings(MethodSettings):
 
     def cost(self, dimension: int) -> tuple[int, int]:
         values, work = super().cost(dimension)
-        return values, max(work, 2**28)  # Episodes are judged one by one.
+        return values, max(work, 2**28)  # Candidates are compared one episode at a time.
 
 
 class NcmSettings(MethodSettings):
@@ -147,10 +149,10 @@ class TimSettings(MethodSettings):
 class Calibration(Settings):
     power: float = setting(0.5, "Signed power applied to support and query features.", gt=0)
     neighbours: int = setting(
-        2, "Base classes that lend their statistics to a support image.", ge=1
+        2, "The number of nearest base classes whose statistics calibrate a support image.", ge=1
     )
     spread: float = setting(0.21, "Added to every entry of the borrowed covariance.", ge=0)
-    samples: int = setting(750, "Features drawn for a class.", ge=0, le=100_000)
+    samples: int = setting(750, "Features sampled per class.", ge=0, le=100_000)
     firth: float = firth_setting(0.0)
 
 
@@ -177,7 +179,7 @@ class LinearProbing(Settings):
         "cosine", "mlp puts a square layer and a ReLU before the cosine layer."
     )
     epochs: int = setting(300, "Passes over the support set.", ge=0, le=100_000)
-    batch: int = setting(4, "Support images a step.", ge=1)
+    batch: int = setting(4, "Support images per step.", ge=1)
     lr: float = setting(0.01, "Learning rate.", gt=0)
     momentum: float = setting(0.9, "Momentum.", ge=0, lt=1)
     dampening: float = setting(
@@ -219,7 +221,7 @@ class FirthSettings(CosineSettings):
 
 class FineTuning(Settings):
     epochs: int = setting(300, "Passes over the support set.", ge=0, le=100_000)
-    batch: int = setting(4, "Support images a step.", ge=1)
+    batch: int = setting(4, "Support images per step.", ge=1)
     lr: float = setting(0.001, "Learning rate of the backbone and the head.", gt=0)
     momentum: float = setting(0.0, "Momentum.", ge=0, lt=1)
     firth: float = firth_setting(0.0)
@@ -311,9 +313,9 @@ class LabelSettings(TeacherSettings):
 
 class Student(Settings):
     steps: int = setting(200, "Optimiser steps.", ge=0, le=100_000)
-    base_batch: int = setting(125, "Base images a step.", ge=1)
+    base_batch: int = setting(125, "Base images per step.", ge=1)
     support_batch: int = setting(
-        125, "Support images a step: whole copies of the set, or part of a larger one.", ge=1
+        125, "Support images per step. A smaller support set is repeated to fill it.", ge=1
     )
     lr: float = setting(0.025, "Learning rate of the backbone.", gt=0)
     head_lr: float = setting(0.05, "Learning rate of the head.", gt=0)
@@ -322,7 +324,7 @@ class Student(Settings):
     decay: bool = setting(False, "Lower the rates linearly to 0.")
     temperature: float = setting(4.0, "Temperature of the distillation.", gt=0)
     support_weight: float = setting(
-        1.0, "Weight of the support images' cross-entropy: FeLMi's beta.", ge=0
+        1.0, "Weight of the support images' cross-entropy (FeLMi's beta).", ge=0
     )
     from_teacher: bool = setting(False, "Start the head from the teacher, not at random.")
     frozen_share: float = frozen_setting()
@@ -358,20 +360,26 @@ class Mixup(Settings):
     kinds: Literal["both", "novel", "base", "none"] = setting(
         "both", "Novel-novel mixes, base-novel ones, both or none."
     )
-    count: int = setting(1000, "Mixes kept, of twice as many drawn: k.", ge=1, le=100_000)
-    weight: float = setting(0.1, "Weight of the mixes' cross-entropy: gamma.", ge=0)
+    count: int = setting(
+        1000, "The number of mixes kept (FeLMi's k). Twice as many are drawn.", ge=1, le=100_000
+    )
+    weight: float = setting(0.1, "Weight of the mixes' cross-entropy (FeLMi's gamma).", ge=0)
     hard: bool = setting(
         True, "Keep the mixes of smallest margin under the teacher, not random ones."
     )
     pairing: Literal["across", "within", "random"] = setting(
-        "across", "The classes of a novel-novel pair."
+        "across", "Whether a novel-novel mix pairs different classes, the same, or any."
     )
     alpha: float = setting(0.5, "A novel-novel weight is Beta(alpha, alpha).", gt=0)
     base_weight: Literal["uniform", "beta"] = setting(
         "uniform", "The distribution of the base image's weight."
     )
-    base_high: float = setting(0.2, "uniform: U(0, base_high).", ge=0, le=1)
-    base_alpha: float = setting(1.0, "beta: Beta(base_alpha, base_alpha).", gt=0)
+    base_high: float = setting(
+        0.2, "With base_weight=uniform, the weight's upper bound.", ge=0, le=1
+    )
+    base_alpha: float = setting(
+        1.0, "With base_weight=beta, both parameters of the distribution.", gt=0
+    )
     anchors: int = setting(20, "Base images of lowest entropy that take part in mixes.", ge=1)
     features: Literal["live", "frozen"] = setting(
         "live", "Mix the student's features, or the pretrained ones."

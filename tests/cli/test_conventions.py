@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 
 import pytest
@@ -120,3 +121,18 @@ def test_a_closed_pipe_ends_quietly(lab):
     process = start("fsl", "inspect", lab.features)
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == ("", 1)
+
+
+def test_a_command_whose_flags_name_its_input_leaves_standard_input_alone(lab, photos):
+    commands = [
+        f"fsl adapt --support {photos} --backbone '{lab.backbone}'",
+        f"fsl extract-features --backbone '{lab.backbone}'",
+        "fsl inspect --clean",
+    ]
+    loop = f"printf '1\\n2\\n' | while read n; do {' && '.join(commands)} && echo line $n; done"
+    assert re.findall(r"line \d", shell(loop).out) == ["line 1", "line 2"]
+
+
+def test_a_key_given_twice_is_refused(lab, fsl):
+    fsl("adapt", lab.features, "--set", "l2=1", "--set", "l2=2").refused("l2 twice")
+    fsl("benchmark", lab.features, "--grid", "l2=1", "--grid", "l2=2,3").refused("l2 twice")

@@ -1,9 +1,14 @@
 import tomllib
+from pathlib import Path
 
 import pytest
+import timm
 
+import fslcli
 from fslcli.methods import METHODS
 from fslcli.settings.base import flatten
+from fslcli.store.file import File
+from tests.conftest import TINY, as_flags, quick, write_classes
 
 
 def test_flags_win_over_set_and_set_over_config(fsl, tmp_path):
@@ -88,3 +93,84 @@ def test_felmis_published_settings_follow_the_data_set_and_shot(fsl, dataset, sh
         == expected
     )
     assert values["filter.threshold"] == 1.55
+
+
+def shown_settings(fsl, *command, **options):
+    ran = fsl(*command, "--show-config", **options)
+    assert ran.code == 0, ran.err
+    return flatten(tomllib.loads(ran.out))
+
+
+def assert_shown_is_used(fsl, *command, **options):
+    """--show-config comes first, so that it cannot lean on files that the run makes."""
+    shown, used = shown_settings(fsl, *command, **options), File(fsl(*command, **options).path)
+    assert {
+        key: shown.get(key) for key in used.settings if key in shown or "episode." not in key
+    } == {
+        key: value for key, value in used.settings.items() if key in shown or "episode." not in key
+    }
+    return shown
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_show_config_for_labels_is_what_the_run_uses(lab, fsl, piped):
+    labels = fslcli.pseudolabel(lab.features, way=3, shot=1, episodes=1, preset="fast")
+    source, stdin = ([], str(labels)) if piped else ([labels], None)
+    shown = assert_shown_is_used(fsl, "adapt", *source, "--set", "student.steps=1", stdin=stdin)
+    assert (shown["episode.way"], shown["teacher.rows"], shown["mixup.count"]) == (3, 250, 125)
+
+
+def test_show_config_for_a_support_set_is_what_the_run_uses(lab, photos, fsl):
+    own = "--support", photos, "--backbone", lab.backbone
+    assert_shown_is_used(fsl, "pseudolabel", *own, "--unlabeled", "new")
+    assert assert_shown_is_used(fsl, "adapt", *own, "--method", "dc")["dc.neighbours"] == 1
+    labels = fslcli.pseudolabel(lab.backbone, support=photos, unlabeled="new", seed=3)
+    shown = assert_shown_is_used(fsl, "adapt", labels, "--set", "student.steps=1")
+    assert (shown["folds"], shown["episode.seed"]) == (2, 3)
+
+
+def test_show_config_for_a_timm_model_that_is_not_downloaded_yet(lab, fsl, monkeypatch, workspace):
+    create_model = timm.create_model
+    monkeypatch.setattr(
+        timm,
+        "create_model",
+        lambda *names, **options: create_model(*names, **options | {"pretrained": False}),
+    )
+    data = write_classes(Path("data").absolute(), "ab", 3)
+    flags = "--backbone", "test_resnet", "--dataset", data, "--preset", "fast", "--episodes", 1
+    command = "adapt", "--method", "lpft", *flags, "--way", 2, "--shot", 1, "--queries", 1
+    assert shown_settings(fsl, *command)["ft.frozen_share"] == 0.75 and not workspace.exists()
+    assert_shown_is_used(fsl, *command)
+
+
+def test_show_config_for_a_table_is_what_its_rows_use(lab, fsl):
+    results = fslcli.adapt(lab.features, way=3, shot=1, episodes=2)
+    command = "benchmark", results, "--method", "firth"
+    assert (
+        shown_settings(fsl, *command)
+        == File(fsl(*command, "--format", "paths").out.splitlines()[1]).settings
+    )
+
+
+def test_a_huge_seed_works_or_is_refused(lab, fsl):
+    fsl("pretrain", "--dataset", lab.data, "--seed", 10**30).refused("seed", "less than")
+    assert (
+        fsl(
+            "pretrain", "--dataset", lab.data, "--epochs", 1, *as_flags(TINY), "--seed", 2**64 - 1
+        ).code
+        == 0
+    )
+    assert (
+        fsl(
+            "adapt",
+            lab.features,
+            "--method",
+            "lpftfb",
+            "--episodes",
+            1,
+            *as_flags(quick("lpftfb")),
+            "--seed",
+            10**30,
+        ).code
+        == 0
+    )

@@ -1,14 +1,17 @@
 import json
 import shutil
+from pathlib import Path
 
 import h5py
 import pytest
 from scipy import stats
 
 import fslcli
+from fslcli.settings import pretraining
+from fslcli.settings.base import flatten
 from fslcli.settings.suites import builtin_suites, load_suite, suite_path
 from fslcli.store.file import File
-from tests.conftest import as_flags, quick
+from tests.conftest import TINY, as_flags, quick
 
 
 def accuracies(results, features):
@@ -169,3 +172,31 @@ def test_output_takes_its_format_from_the_suffix_and_never_replaces_a_strangers_
     (tmp_path / "table.tex").write_text("edited by hand")
     fsl(*command, 4, "--force").refused("table.tex")
     assert (tmp_path / "table.tex").read_text() == "edited by hand"
+
+
+def test_tuning_is_not_reported_on_the_classes_that_chose(lab, fsl, workspace):
+    command = "benchmark", lab.features, "--method", "logistic", "--tune", "l2=1,2", "--episodes", 2
+    fsl(*command, "--split", "val").refused("--tune", "--grid")
+    fsl(*command, "--grid", "episode.split=novel,val").refused("--tune")
+    assert not list(workspace.glob("results*"))
+
+
+def test_the_mark_for_differing_from_the_paper_sees_the_backbones_training_and_the_teachers(
+    lab, monkeypatch
+):
+    # A recipe whose published schedule is short enough to run.
+    short = flatten(TINY) | {"epochs": 2, "augment.pad": 4}
+    monkeypatch.setattr(pretraining, "_published", lambda recipe, dataset: short)
+    Path("suite.toml").write_text(
+        'title = "t"\nbackbone = "conv4x0.25"\nrecipe = "ce"\n'
+        '[[rows]]\nmethod = "teacher"\npublished = { patterns = { 5 = 50 } }\n'
+    )
+
+    def differs(source):
+        [row] = fslcli.benchmark(source, suite="suite.toml", episodes=1).rows
+        return set(row.differs) - {"data"}
+
+    backbone = fslcli.pretrain(lab.data, seed=5)
+    assert differs(backbone) == differs(fslcli.pseudolabel(backbone, episodes=1)) == set()
+    assert differs(fslcli.pretrain(lab.data, epochs=1)) == {"backbone"}
+    assert differs(fslcli.pseudolabel(backbone, episodes=1, preset="fast")) == {"settings"}

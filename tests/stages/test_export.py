@@ -1,5 +1,6 @@
 import json
 
+import h5py
 import numpy as np
 import onnxruntime
 import pytest
@@ -42,3 +43,12 @@ def test_safetensors_holds_the_weights_the_head_and_the_classes(classifier):
         assert np.array_equal(
             file.get_tensor("layer1.0.weight"), File(classifier).read("weights/layer1.0.weight")
         )
+
+
+@pytest.mark.parametrize("format", ["onnx", "safetensors"])
+def test_a_classifier_that_predict_refuses_is_not_exported(classifier, fsl, format):
+    with h5py.File(classifier, "r+") as file:
+        file["head/weight"][0] += 1
+    fsl("predict", classifier, "new").refused("damaged")
+    fsl("export", classifier, "--format", format).refused("damaged")
+    assert not classifier.with_suffix(f".{format}").exists()

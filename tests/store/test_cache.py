@@ -1,16 +1,24 @@
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import h5py
 import numpy as np
 import pytest
 
 import fslcli
+from fslcli.methods import METHODS
 from fslcli.pipeline import run
+from fslcli.settings.base import flatten, values_of
+from fslcli.settings.images import ARCHITECTURES, ExtractSettings
+from fslcli.settings.methods import LabelSettings
+from fslcli.settings.pretraining import MODELS
 from fslcli.store.file import File
 from fslcli.store.kinds import FeaturesFile
 from fslcli.store.workspace import Workspace
-from tests.conftest import shell
+from tests.conftest import TINY, quick, shell
 from tests.processes import same_results, start
 
 
@@ -111,3 +119,73 @@ def test_a_damaged_cached_file_is_made_again(lab):
     assert np.array_equal(File(fslcli.adapt(lab.features, episodes=2)).read("predicted"), expected)
     path.write_bytes(path.read_bytes()[:999])
     assert np.array_equal(File(fslcli.adapt(lab.features, episodes=2)).read("predicted"), expected)
+
+
+def other_value(model, key, value):
+    """A valid value that differs from this one."""
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int):
+        return value + 1
+    if isinstance(value, float):
+        return 1.5 if key.endswith("zoom") else value / 2 or 0.25
+    if isinstance(value, list):
+        return value[:-1] if isinstance(value[0], str) else [item / 2 for item in value]
+    *groups, name = key.split(".")
+    for group in groups:
+        model = model.model_fields[group].annotation
+    choices = get_args(model.model_fields[name].annotation) or ARCHITECTURES
+    return next(choice for choice in choices if choice != value)
+
+
+ONE_OF_EACH_KIND = ("auto", "ncm", "logistic", "firth", "dc", "tim", "lpftfb", "felmi")
+SHORT = {"episode.way": 2, "episode.shot": 1, "episode.queries": 1, "episode.count": 1}
+
+
+@pytest.mark.parametrize(
+    "stage", ["pretrain", "extract-features", "pseudolabel", *ONE_OF_EACH_KIND]
+)
+def test_every_setting_reaches_the_key_of_its_stages_file(lab, stage):
+    if stage == "pretrain":
+        model, settings = MODELS["ce"], flatten(TINY) | {"epochs": 1, "epoch_images": 32}
+        settings |= {"backbone.size": 32, "backbone.width": 0.05}
+        command = partial(fslcli.pretrain, lab.data)
+    elif stage == "extract-features":
+        model, settings, command = (
+            ExtractSettings,
+            {},
+            partial(fslcli.extract_features, lab.backbone),
+        )
+    elif stage == "pseudolabel":
+        model, settings, command = LabelSettings, SHORT, partial(fslcli.pseudolabel, lab.features)
+    else:
+        model, settings = METHODS[stage].settings_class(), SHORT | quick(stage)
+        command = partial(fslcli.adapt, lab.features, method=stage)
+
+    first = File(command(settings=settings))
+    assert first.settings.keys() == values_of(model()).keys()
+    for key, value in first.settings.items():
+        changed = other_value(model, key, value)
+        file = File(command(settings=settings | {key: changed}))
+        assert file.path != first.path and file.settings[key] == changed, key
+    assert command(settings=settings) == first.path
+
+
+def test_a_methods_revision_changes_only_its_own_results(lab, monkeypatch):
+    def paths():
+        return [fslcli.adapt(lab.features, method=name, episodes=1) for name in ("ncm", "logistic")]
+
+    before = paths()
+    monkeypatch.setitem(METHODS, "ncm", replace(METHODS["ncm"], revision=99))
+    assert [new == old for new, old in zip(paths(), before, strict=True)] == [False, True]
+
+
+def test_output_follows_a_link_keeps_the_mode_and_must_be_named_as_hdf5(lab, fsl):
+    command = "adapt", lab.features, "--episodes"
+    fsl(*command, 2, "-o", "shelf/real.h5").path.chmod(0o640)
+    Path("link.h5").symlink_to("shelf/real.h5")
+    assert fsl("benchmark", fsl(*command, 3, "-o", "link.h5").path, "--method", "ncm").code == 0
+    assert Path("link.h5").is_symlink() and File("shelf/real.h5").shapes["query"][0] == 3
+    assert Path("shelf/real.h5").stat().st_mode & 0o777 == 0o640
+    fsl(*command, 2, "-o", "out.csv").refused("out.csv", ".h5")
+    fsl("pretrain", "-o", "net.onnx").refused("net.onnx", "fsl export")

@@ -1,11 +1,16 @@
 import signal
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fslcli
 from fslcli.engine import evaluation
 from fslcli.engine.fine_tuning import FineTuner
+from fslcli.store.chunks import ChunkStore
 from tests.conftest import as_flags, quick
 from tests.processes import SLOW, same_results, start, wait_for
 
@@ -62,3 +67,22 @@ def test_exhausted_memory_shrinks_a_chunk_or_names_the_setting(lab, fsl, monkeyp
     assert same_results(fsl("adapt", lab.features, "--episodes", 20).path, expected)
     monkeypatch.setattr(FineTuner, "train", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     fsl("adapt", lab.features, "--method", "lpftfb").refused("Out of memory", "ft.batch")
+
+
+def test_progress_gives_the_accuracy_of_all_episodes_so_far(lab, fsl):
+    fsl("adapt", lab.features, "--episodes", 9)
+    longer = fsl("adapt", lab.features, "--episodes", 10)
+    assert f"accuracy {fslcli.benchmark(longer.path).rows[0].accuracy:.2f}%" in longer.err
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.integers(0, 99))
+def test_any_rows_can_be_taken_from_the_chunks(tmp_path_factory, sizes, seed):
+    store, random = ChunkStore(tmp_path_factory.mktemp("chunks")), np.random.default_rng(seed)
+    array = np.asfortranarray(random.random((sum(sizes), 3, 2), np.float32))
+    for first, stop in pairwise(np.cumsum([0, *sizes])):
+        store.save(
+            range(first, stop), {"other": np.arange(first, stop), "array": array[first:stop]}
+        )
+    rows = random.integers(len(array), size=20)
+    assert np.array_equal(np.concatenate(list(store.take("array", rows).blocks)), array[rows])
+    assert np.array_equal(store.read("array", store.end), array)

@@ -1,6 +1,9 @@
 import json
 import os
 import shutil
+import time
+from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -11,7 +14,9 @@ from hypothesis.extra import numpy as numpy_strategies
 from pydantic import BaseModel
 
 import fslcli
+from fslcli.store import file as stored_file
 from fslcli.store.file import KINDS, File
+from fslcli.store.hdf5 import Reader
 from fslcli.store.writing import Content, write
 from tests.conftest import ROOT
 
@@ -140,3 +145,68 @@ def test_any_content_survives_a_round_trip(tmp_path_factory, kind, array, names)
     assert (
         file.read("group/array").tobytes() == file.map("group/array").tobytes() == array.tobytes()
     )
+
+
+@pytest.mark.parametrize("attribute", ["about", "settings", "inputs"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_emptied_attribute_never_gives_a_traceback(fsl, kind, attribute):
+    folder = shutil.copytree(ROOT / "tests" / "format-1", Path("old"))
+    with h5py.File(path := folder / f"{kind}.h5", "r+") as file:
+        file.attrs[attribute] = "{}"
+    shape = "--way", 2, "--shot", 1, "--queries", 2, "--episodes", 2
+    for command in (
+        ["inspect", path],
+        ["inspect", "--workspace", folder],
+        ["adapt", path, "--method", "teacher", *shape],
+        ["benchmark", path, "--method", "ncm", *shape],
+        ["predict", path, folder / "pattern.png"],
+        ["export", path, "--format", "safetensors"],
+    ):
+        ran = fsl(*command)  # An exception other than the command's own exit would surface here.
+        if attribute == "about" and command[1] == path:
+            ran.refused(path.name)
+
+
+def test_a_file_is_born_with_the_present_time_and_reading_never_changes_it(lab, fsl):
+    Path("before").touch()
+    results = fsl("adapt", lab.features, "--episodes", 2, "-o", "out.h5").path
+    assert Path("before").stat().st_mtime <= results.stat().st_mtime <= time.time()
+
+    copy = shutil.copy(lab.features, Path("copy.h5"))
+    before = copy.stat()
+    assert (
+        fsl("adapt", copy, "--episodes", 2, "-o", "out.h5").code == fsl("inspect", copy).code == 0
+    )
+    assert (copy.stat().st_mtime_ns, copy.stat().st_ctime_ns) == (
+        before.st_mtime_ns,
+        before.st_ctime_ns,
+    )
+    assert results.stat().st_mtime >= before.st_mtime  # Though cached, as make expects.
+
+
+def test_an_edit_straight_after_writing_is_noticed(tmp_path):
+    for attempt in range(50):
+        write(
+            path := tmp_path / f"{attempt}.h5",
+            "results",
+            Content({"array": np.zeros(4)}, Names(names=[])),
+        )
+        assert path.stat().st_mtime == File(path).attributes["written"]
+        with h5py.File(path, "r+") as file:
+            file["array"][0] = 1
+        assert not File(path).intact
+
+
+def test_a_copied_workspace_is_hashed_once_and_still_notices_edits(lab, monkeypatch):
+    monkeypatch.setattr(stored_file, "CLOCK_TICK_SECONDS", 0.02)
+    path = (
+        shutil.copytree(lab.workspace, Path("copy"), copy_function=shutil.copy) / lab.features.name
+    )
+    time.sleep(0.05)
+    with mock.patch.object(
+        Reader, "fingerprint", autospec=True, side_effect=Reader.fingerprint
+    ) as hashing:
+        assert File(path).intact and File(path).intact and hashing.call_count == 1
+    with h5py.File(path, "r+") as file:
+        file["novel/features"][0] += 1
+    assert not File(path).intact
