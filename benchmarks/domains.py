@@ -12,7 +12,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from fslcli.engine import calibration
+from fslcli.engine import rejection
 from fslcli.engine.cross_validation import CrossValidation
 from fslcli.pipeline.inputs import InputFlags
 from fslcli.pipeline.learners import load_learner
@@ -35,7 +35,7 @@ def measure(folder: Path, shot: int) -> dict[str, list]:
     inputs = InputFlags(support=folder).find(run)
     file, config = inputs.features(), resolve_method(inputs, "auto", None, {})
     learner, tasks = load_learner(run, file, config)
-    validation = CrossValidation(learner, tasks, file.read("novel/hashes"))
+    validation = CrossValidation(learner, tasks, np.arange(len(tasks.split.labels)))
     labels, tokens, scores = tasks.split.labels, file.split("novel").features, defaultdict(list)
     for _ in range(DRAWS):
         support = np.concatenate(
@@ -66,13 +66,15 @@ def measure(folder: Path, shot: int) -> dict[str, list]:
         # A third of the classes play the strangers.
         known = np.sort(random.permutation(labels.max() + 1)[(labels.max() + 1) // 3 :])
         rows = support[np.isin(labels[support], known)]
-        centres = calibration.prototypes(
-            torch.from_numpy(tokens[rows]), torch.from_numpy(np.searchsorted(known, labels[rows]))
+        centres = rejection.prototypes(
+            torch.from_numpy(tokens[rows]),
+            torch.from_numpy(np.searchsorted(known, labels[rows])),
+            len(known),
         )
         scores["auroc"].append(
             roc_auc_score(
                 np.isin(labels[query], known),
-                calibration.familiarity(torch.from_numpy(tokens[query]), centres),
+                rejection.familiarity(torch.from_numpy(tokens[query]), centres),
             )
         )
     return scores

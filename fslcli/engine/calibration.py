@@ -1,70 +1,75 @@
-"""What held-out support images tell of a classifier: how to calibrate it, and what counts as unfamiliar."""
+"""Folds, and calibrating a classifier's probabilities on the images that they hold out."""
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fslcli.engine.head import l2_normalize
-
 NEVER = -1
-FALSE_REJECTIONS = 0.05
+"""The fold of an image that is never held out."""
+BISECTIONS = 12
 
 
 def assign_folds(
-    classes: np.ndarray, eligible: np.ndarray, folds: int, random: np.random.Generator
+    classes: np.ndarray, originals: np.ndarray, folds: int, random: np.random.Generator
 ) -> np.ndarray:
-    """Each image's fold, or NEVER. Every class keeps an image in every fold's training set."""
+    """Each image's fold, or NEVER. Every class keeps an image in every fold's training set.
+
+    `originals` is equal for copies of one photo, which share a fold. A photo that is filed under
+    several classes is never held out.
+    """
     assigned, position = np.full(len(classes), NEVER), 0
-    for each in np.unique(classes) if folds > 1 else ():
-        rows = random.permutation(np.flatnonzero((classes == each) & eligible))
-        if (classes == each).sum() > 1:
-            assigned[rows] = (position + np.arange(len(rows))) % folds
-            position += len(rows)
+    filed, class_counts = np.unique(np.unique([originals, classes], axis=1)[0], return_counts=True)
+    in_several_classes = filed[class_counts > 1]
+    for label in np.unique(classes) if folds > 1 else ():
+        rows = np.flatnonzero(classes == label)
+        photos, photo_of_row = np.unique(originals[rows], return_inverse=True)
+        order = random.permutation(np.flatnonzero(~np.isin(photos, in_several_classes)))
+        if len(photos) > 1:
+            fold_of_photo = np.full(len(photos), NEVER)
+            fold_of_photo[order] = (position + np.arange(len(order))) % folds
+            assigned[rows] = fold_of_photo[photo_of_row]
+            position += len(order)
     return assigned
 
 
-def smoothed_loss(logits: Tensor, classes: Tensor) -> Tensor:
-    """Cross-entropy of [..., sample, class] that allows for one more error than was seen.
+def balanced_weights(classes: np.ndarray) -> np.ndarray:
+    """A weight for each image, such that every class counts alike and the sum is 1."""
+    weights = 1 / np.bincount(classes)[classes]
+    return np.asarray(weights / weights.sum())
 
-    Without that allowance, as in Platt's scaling, a few images that are all right would call for certainty.
+
+class HeldOutLoss:
+    """The cross-entropy of held-out logits as a function of their inverse temperature.
+
+    Classes count alike. As in Platt's scaling, it allows for one more error than was seen, since a
+    few images that are all right would otherwise call for certainty.
     """
-    log_probabilities, doubt = logits.log_softmax(-1), 1 / (len(classes) + 2)
-    own = log_probabilities[..., torch.arange(len(classes), device=logits.device), classes]
-    runner_up = log_probabilities.masked_fill(
-        F.one_hot(classes, logits.shape[-1]).bool(), -torch.inf
-    ).amax(-1)
-    return -torch.lerp(own, runner_up, doubt).mean(-1)
 
+    def __init__(self, logits: Tensor, truth: np.ndarray) -> None:
+        """`logits` is [..., image, class], for any number of classifiers."""
+        weights = balanced_weights(truth)
+        self.effective_size = float(1 / np.square(weights).sum())
+        self.logits = logits
+        self.weights = torch.as_tensor(weights, dtype=torch.float32, device=logits.device)
+        own_class = torch.as_tensor(truth, device=logits.device).expand(logits.shape[:-1])[
+            ..., None
+        ]
+        runner_up = logits.scatter(-1, own_class, -torch.inf).amax(-1)
+        own = logits.gather(-1, own_class)[..., 0]
+        self.target_logits = torch.lerp(own, runner_up, 1 / (self.effective_size + 2))
 
-def fit_inverse_temperature(logits: Tensor, classes: Tensor) -> float:
-    """The factor on the logits that makes their probabilities fit the held-out classes best."""
-    from scipy.optimize import minimize_scalar
+    def __call__(self, inverse_temperature: Tensor) -> Tensor:
+        normalisers = (inverse_temperature[..., None, None] * self.logits).logsumexp(-1)
+        return (normalisers - inverse_temperature[..., None] * self.target_logits) @ self.weights
 
-    spread = max(float(logits.std(1).mean()), 1e-12)
+    def best_inverse_temperature(self) -> Tensor:
+        """The loss is convex, so this bisects on its slope: the expected logit minus the target's.
 
-    def loss(power: float) -> float:
-        return float(smoothed_loss(logits * (10**power / spread), classes))
-
-    return float(10 ** minimize_scalar(loss, bounds=(-2, 2), options={"xatol": 0.005}).x / spread)
-
-
-def prototypes(features: Tensor, classes: Tensor) -> Tensor:
-    """[class, feature], of unit length."""
-    return l2_normalize(
-        features.new_zeros(int(classes.max()) + 1, features.shape[1]).index_add_(
-            0, classes, l2_normalize(features)
-        )
-    )
-
-
-def familiarity(features: Tensor, prototypes: Tensor) -> Tensor:
-    """Each image's cosine with the nearest class. Summaries of middle layers play no part."""
-    return (l2_normalize(features[:, : prototypes.shape[1]]) @ prototypes.T).amax(1)
-
-
-def rejection_threshold(held_out: Tensor, prototypes: Tensor) -> float:
-    """The familiarity that 95% of known images reach. Without any held out, that of a typical class with the others."""
-    if len(held_out):
-        return float(held_out.quantile(FALSE_REJECTIONS))
-    return float((prototypes @ prototypes.T).fill_diagonal_(-1).amax(1).quantile(0.25))
+        A fixed number of steps, from 1/100 to 100 times the logits' spread, never waits for a GPU.
+        """
+        best = 1 / self.logits.std(-1).mean(-1).clamp(min=1e-12)
+        for step in range(BISECTIONS):
+            probabilities = (best[..., None, None] * self.logits).softmax(-1)
+            slope = (probabilities.mul_(self.logits).sum(-1) - self.target_logits) @ self.weights
+            best = best * 10 ** (-slope.sign() / 2**step)
+        return best

@@ -7,23 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fslcli.engine.calibration import familiarity
+from fslcli.engine.cross_validation import ValidatedFit
 from fslcli.engine.head import LinearHead, Transform
+from fslcli.engine.rejection import familiarity
 from fslcli.errors import UserError
 from fslcli.models.encoder import Encoder
 from fslcli.models.multi_layer import MultiLayerFeatures
 
 
 def head_content(
-    head: LinearHead, inverse_temperature: float, prototypes: Tensor
+    result: ValidatedFit, noise: Tensor | None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays and the transform that `Classifier` takes. The weights include the calibration."""
+    head = result.fit.head
     tensors = {
-        "weight": inverse_temperature * head.weight[0],
-        "bias": inverse_temperature * head.bias[0],
+        "weight": result.inverse_temperature * head.weight[0],
+        "bias": result.inverse_temperature * head.bias[0],
         "hidden": None if head.hidden is None else head.hidden[0],
         "centre": head.transform.centre,
-        "prototypes": prototypes,
+        "prototypes": result.fit.prototypes,
+        "noise": noise,
     }
     arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
     return arrays, {
@@ -37,6 +40,7 @@ class Classifier(nn.Module):
     prototypes: Tensor
     hidden: Tensor | None
     centre: Tensor | None
+    noise: Tensor | None
 
     def __init__(
         self, encoder: Encoder, arrays: Mapping[str, np.ndarray], transform: Mapping[str, Any]
@@ -44,7 +48,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.extractor = MultiLayerFeatures(encoder, middle=len(transform["blocks"]) > 1)
         self.transform: dict[str, Any] = dict(transform, blocks=tuple(transform["blocks"]))
-        for name in ("weight", "bias", "prototypes", "hidden", "centre"):
+        for name in ("weight", "bias", "prototypes", "hidden", "centre", "noise"):
             self.register_buffer(
                 name,
                 torch.as_tensor(arrays[name], device=encoder.runtime.device)
@@ -75,4 +79,6 @@ class Classifier(nn.Module):
         head = LinearHead(
             self.weight[None], self.bias[None], Transform(self.centre, **self.transform), hidden
         )
-        return head(features[None])[0].softmax(1), familiarity(features, self.prototypes)
+        return head(features[None])[0].softmax(1), familiarity(
+            features, self.prototypes, self.noise
+        )

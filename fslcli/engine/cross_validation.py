@@ -7,14 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fslcli.engine import calibration, teacher
+from fslcli.engine import calibration, rejection, teacher
 from fslcli.engine.fine_tuning import FineTunedNetwork
 from fslcli.engine.head import LinearHead
 from fslcli.engine.learner import Learner
+from fslcli.engine.size_bias import without_size_bias
 from fslcli.engine.task import Base, Task
 from fslcli.engine.task_builder import TaskBuilder
 from fslcli.errors import UserError
+from fslcli.models.encoder import Encoder
 from fslcli.settings.methods import LabelSettings
+
+ROWS_PER_BLOCK = 2048
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Fit:
     """[class, feature]: the class means that familiarity is measured against."""
     features: Tensor
     """[image, feature] of the whole support set, from the backbone that this head belongs to."""
-    tuned_weights: Callable[[], dict[str, np.ndarray]] | None
-    """Reads that backbone's weights, if it was fine-tuned."""
+    tuned_encoder: Encoder | None
+    """That backbone, if it was fine-tuned."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class ValidatedFit:
     held_out_rows: np.ndarray
     probabilities: np.ndarray
     """[held-out image, class], calibrated, each from a classifier that did not see the image."""
+    familiarities: np.ndarray
 
 
 def support_task(tasks: TaskBuilder, rows: np.ndarray) -> Task:
@@ -66,57 +71,69 @@ class CrossValidation:
         self,
         learner: Learner,
         tasks: TaskBuilder,
-        duplicates: np.ndarray,
+        originals: np.ndarray,
         teachers: teacher.StoredTeachers | None = None,
     ) -> None:
-        """`duplicates` [image] is equal for copies of one image.
+        """`originals` [image] is equal for copies of one photo.
 
         `teachers` holds one that was fitted on the whole support set, so no fold may use it.
         """
         self.learner, self.tasks = learner, tasks
-        self.duplicates, self.teachers = duplicates, teachers
-        self.labels = tasks.split.labels
+        self.originals, self.teachers = originals, teachers
+        self.labels, self.ways = tasks.split.labels, len(tasks.split.class_names)
 
+    @torch.no_grad()
     def run(
         self, rows: np.ndarray, folds: int, advance: Callable[[float], None] = lambda share: None
     ) -> ValidatedFit:
         """Fit the whole method, its own choices included, without each fold and then on `rows`."""
-        held_out_folds = self._split_into_folds(rows, folds)
+        random = self.tasks.rng(range(1)).shared("folds")
+        fold_of = calibration.assign_folds(self.labels[rows], self.originals[rows], folds, random)
+        fold_numbers = np.unique(fold_of[fold_of != calibration.NEVER])
 
         def advance_one_fit(share: float) -> None:
-            advance(share / (len(held_out_folds) + 1))
+            advance(share / (len(fold_numbers) + 1))
 
-        features = self.tasks.bank.features
-        fold_logits = [features.new_zeros(0, len(self.tasks.split.class_names))]
-        familiarities = [features.new_zeros(0)]
-        for held_out in held_out_folds:
-            fit = self._fit(np.setdiff1d(rows, held_out), advance_one_fit)
-            fold_logits.append(fit.head(fit.features[held_out][None])[0])
-            familiarities.append(calibration.familiarity(fit.features[held_out], fit.prototypes))
+        tested, logits, familiarities = [], [], []
+        for fold in fold_numbers:
+            fit, held_out = self._fit(rows[fold_of != fold], advance_one_fit), rows[fold_of == fold]
+            # Copies leave the training set together, and their photo is tested once.
+            held_out = held_out[np.sort(np.unique(self.originals[held_out], return_index=True)[1])]
+            tested.append(held_out)
+            for start in range(0, len(held_out), ROWS_PER_BLOCK):
+                features = fit.features[held_out[start : start + ROWS_PER_BLOCK]]
+                logits.append(fit.head(features[None])[0])
+                familiarities.append(rejection.familiarity(features, fit.prototypes))
         fit = self._fit(rows, advance_one_fit)
+        if not tested:
+            threshold = rejection.threshold_without_held_out(fit.prototypes)
+            nothing = rows[:0], np.zeros((0, self.ways)), np.zeros(0)
+            return ValidatedFit(fit, 1.0, threshold, *nothing)
 
-        held_out_rows, logits = np.concatenate([*held_out_folds, rows[:0]]), torch.cat(fold_logits)
-        inverse_temperature = 1.0
-        if held_out_folds:
-            truth = self._label_tensor(held_out_rows)
-            inverse_temperature = calibration.fit_inverse_temperature(logits, truth)
-        threshold = calibration.rejection_threshold(torch.cat(familiarities), fit.prototypes)
-        probabilities = (inverse_temperature * logits).softmax(1).cpu().numpy()
-        return ValidatedFit(fit, inverse_temperature, threshold, held_out_rows, probabilities)
+        held_out_rows, held_out_logits = np.concatenate(tested), torch.cat(logits)
+        del logits  # With 1,000 classes and 50,000 images, they take 200 MB.
+        truth, familiarity = self.labels[held_out_rows], torch.cat(familiarities).cpu().numpy()
+        inverse_temperature = float(
+            calibration.HeldOutLoss(held_out_logits, truth).best_inverse_temperature()
+        )
+        probabilities = held_out_logits.mul_(inverse_temperature).softmax(1).cpu().numpy()
+        threshold = self._threshold(fit, held_out_rows, familiarity)
+        return ValidatedFit(
+            fit, inverse_temperature, threshold, held_out_rows, probabilities, familiarity
+        )
 
-    def _split_into_folds(self, rows: np.ndarray, folds: int) -> list[np.ndarray]:
-        # An image that is filed under two classes would be tested against its own copy.
-        _, image, copies = np.unique(self.duplicates[rows], return_inverse=True, return_counts=True)
-        random = self.tasks.rng(range(1)).shared("folds")
-        fold_of = calibration.assign_folds(self.labels[rows], copies[image] == 1, folds, random)
-        return [rows[fold_of == fold] for fold in np.unique(fold_of[fold_of != calibration.NEVER])]
+    def _threshold(self, fit: Fit, held_out_rows: np.ndarray, familiarities: np.ndarray) -> float:
+        classes = self.labels[held_out_rows]
+        untested = np.setdiff1d(np.arange(self.ways), classes)
+        if len(untested):  # Their new images will be less familiar, and must be kept as well.
+            features = fit.features[held_out_rows, : fit.prototypes.shape[1]]
+            stand_ins = rejection.one_shot_familiarities(features, classes)
+            classes = np.concatenate([classes, np.resize(untested, len(stand_ins))])
+            familiarities = np.concatenate([familiarities, stand_ins])
+        return rejection.threshold_from_held_out(familiarities, classes)
 
-    def _label_tensor(self, rows: np.ndarray) -> Tensor:
-        return torch.as_tensor(self.labels[rows], device=self.tasks.device)
-
-    @torch.no_grad()
     def _fit(self, rows: np.ndarray, advance: Callable[[float], None]) -> Fit:
-        task = support_task(self.tasks, rows)
+        task = replace(support_task(self.tasks, rows), originals=self.originals[rows])
         if "base_classes" in self.learner.method.needs:
             task = replace(task, base=Base(task.support[0], task.classes))
         if self.teachers and len(rows) == len(self.labels):
@@ -127,16 +144,18 @@ class CrossValidation:
         if isinstance(predictor, FineTunedNetwork):
             every_image = self.tasks.samples(np.arange(len(self.labels))[None])
             head, features = predictor.head, predictor.features(every_image)[0]
-            tuned_weights = predictor.objective.student.weights
+            tuned_encoder = predictor.objective.student
         elif isinstance(predictor, LinearHead):
-            head, features, tuned_weights = predictor, self.tasks.bank.features, None
+            head, features, tuned_encoder = predictor, self.tasks.bank.features, None
+            if not self.learner.method.weighs_classes:
+                head = without_size_bias(head, task)
         else:
             raise UserError("A classifier file holds a linear head, and this method returns none.")
-        if not (head.weight.isfinite().all() and features[rows].isfinite().all()):
+        groups = self.tasks.split.groups
+        usual_features = features[rows, : groups[0][0] if groups else None]
+        if not (head.weight.isfinite().all() and usual_features.isfinite().all()):
             raise UserError(
                 "The method gave weights that are NaN or infinite. Lower its learning rate with --set."
             )
-        groups = self.tasks.split.groups
-        usual_features = features[rows, : groups[0][0] if groups else None]
-        prototypes = calibration.prototypes(usual_features, self._label_tensor(rows))
-        return Fit(head, prototypes, features, tuned_weights)
+        prototypes = rejection.prototypes(usual_features, task.tensor(task.classes), self.ways)
+        return Fit(head, prototypes, features, tuned_encoder)

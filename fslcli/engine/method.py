@@ -28,7 +28,7 @@ class Method:
     - queries: the queries' features, which makes the method transductive.
     """
     weighs_classes: bool = False
-    """The method handles classes of unequal size. Otherwise small classes are oversampled for it."""
+    """The method handles classes of unequal size. Otherwise the engine evens them out for it."""
     revision: int = 1
     """Raise this when the code gives other numbers, so that cached results are not reused."""
 

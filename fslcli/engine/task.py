@@ -76,6 +76,8 @@ class Task:
     """Set if `support` has summaries of middle layers after the usual features."""
     class_names: np.ndarray | None = None
     """[episode, class]"""
+    originals: np.ndarray | None = None
+    """[sample]: equal for copies of one photo, which a method must not test against each other."""
 
     @property
     def ways(self) -> int:
@@ -113,9 +115,14 @@ class Task:
         size = min(max(map(len, members)), MAX_OVERSAMPLED_ROWS // self.ways)
         rows = np.concatenate([np.resize(member, max(size, len(member))) for member in members])
         index = self.tensor(rows)
+        originals = None if self.originals is None else self.originals[rows]
         images = None if self.images is None else self.images[:, index]
         return replace(
-            self, support=self.support[:, index], classes=self.classes[rows], images=images
+            self,
+            support=self.support[:, index],
+            classes=self.classes[rows],
+            images=images,
+            originals=originals,
         )
 
     def initial_weights(self, purpose: str, *shape: int) -> Tensor:

@@ -7,7 +7,7 @@ CODE, SETTINGS = "fslcli.methods", "fslcli.settings.methods"
 
 # fmt: off
 METHODS = {
-    "auto": Method(f"{CODE}.auto:fit", f"{SETTINGS}:AutoSettings", {"layers"}, weighs_classes=True),
+    "auto": Method(f"{CODE}.auto:fit", f"{SETTINGS}:AutoSettings", {"layers"}, weighs_classes=True, revision=2),
     "ncm": Method(f"{CODE}.ncm:fit", f"{SETTINGS}:NcmSettings", {"base"}),
     "logistic": Method(f"{CODE}.logistic:fit", f"{SETTINGS}:LogisticSettings"),
     "cosine": Method(f"{CODE}.cosine:fit", f"{SETTINGS}:CosineSettings"),

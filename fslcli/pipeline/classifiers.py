@@ -1,14 +1,13 @@
 """Classifier files: a method fitted to the user's support set, with its held-out report."""
 
-from pathlib import Path
-
 import numpy as np
 
+from fslcli.pipeline.features import images_of
 from fslcli.pipeline.labels import teachers_identity, usable_labels
 from fslcli.pipeline.learners import load_learner
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
-from fslcli.report.quality import assess
+from fslcli.report import quality
 from fslcli.runtime.progress import progress
 from fslcli.store.info import ClassifierInfo, HeadTransform
 from fslcli.store.kinds import BackboneFile, ClassifierFile, FeaturesFile, LabelsFile
@@ -22,56 +21,6 @@ def classifier_for(
 ) -> ClassifierFile:
     """`labels` supplies the teacher, if it holds the one that `config` asks for."""
     labels = usable_labels(labels, features, config)
-
-    def make(scratch: Path) -> Content:
-        from fslcli.engine.classifier import head_content
-        from fslcli.engine.cross_validation import CrossValidation
-
-        assert config.cross_validation and features.backbone
-        support, backbone = (
-            features.split("novel"),
-            run.workspace.input_of(features, "backbone", BackboneFile),
-        )
-        names, hashes = features.read_names("novel/paths"), features.read_names("novel/hashes")
-        teachers = labels.read_teachers if labels else None
-        validation = CrossValidation(
-            *load_learner(run, features, config), np.array(hashes), teachers
-        )
-        with progress(f"Fitting and checking {config.name}", 1, "classifier") as advance:
-            result = validation.run(np.arange(len(names)), config.cross_validation.folds, advance)
-
-        held_out = np.full(len(names), NOT_HELD_OUT)
-        held_out[result.held_out_rows] = result.probabilities.argmax(1)
-        head, transform = head_content(
-            result.fit.head, result.inverse_temperature, result.fit.prototypes
-        )
-        weights = (
-            result.fit.tuned_weights()
-            if result.fit.tuned_weights
-            else backbone.read_group("weights")
-        )
-        arrays = in_group("weights", weights) | in_group("head", head)
-        arrays |= in_group(
-            "support", {"names": names, "labels": support.labels, "held_out": held_out}
-        )
-        arrays["classes"] = support.class_names
-        info = ClassifierInfo(
-            method=config.name,
-            backbone=features.backbone,
-            transform=HeadTransform(**transform),
-            threshold=result.threshold,
-            report=assess(
-                support.class_names,
-                names,
-                hashes,
-                support.labels,
-                result.held_out_rows,
-                result.probabilities,
-            ),
-        )
-        return Content(
-            arrays, info, run.runtime().provenance(), {"labels": labels} if labels else {}
-        )
 
     label = f"{features.info.dataset}-{config.name}"
     extra = (
@@ -87,4 +36,58 @@ def classifier_for(
         extra,
         config.method.revision,
     )
-    return run.get_or_make(entry, make)
+    return run.get_or_make(entry, lambda scratch: _fit(run, features, config, labels))
+
+
+def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | None) -> Content:
+    from fslcli.engine.classifier import head_content
+    from fslcli.engine.copies import find_copies
+    from fslcli.engine.cross_validation import CrossValidation
+    from fslcli.engine.rejection import noise_features
+
+    assert config.cross_validation and features.backbone
+    support, backbone = (
+        features.split("novel"),
+        run.workspace.input_of(features, "backbone", BackboneFile),
+    )
+    names, hashes = features.read_names("novel/paths"), features.read_names("novel/hashes")
+    if "novel/thumbnails" in features.shapes:
+        thumbnails = features.map("novel/thumbnails")
+    else:  # A labels file from 1.0.0 leads to features without them, but with their images.
+        thumbnails = images_of(run.workspace, support).stored
+    copies = find_copies(thumbnails, support.labels, hashes)
+    learner, tasks = load_learner(run, features, config)
+    validation = CrossValidation(
+        learner, tasks, copies.originals, labels.read_teachers if labels else None
+    )
+    with progress(f"Fitting and checking {config.name}", 1, "classifier") as advance:
+        result = validation.run(np.arange(len(names)), config.cross_validation.folds, advance)
+
+    tested, classes, tuned = result.held_out_rows, support.class_names, result.fit.tuned_encoder
+    report = quality.held_out_report(
+        classes, [names[row] for row in tested], support.labels[tested], result.probabilities
+    )
+    report |= quality.copies_report(classes, names, support.labels, copies.originals)
+    report |= quality.familiarity_report(result.familiarities)
+    report["uniform"] = [classes[label] for label in copies.uniform_classes]
+    head, transform = head_content(
+        result, noise_features(tuned or learner.encoder) if report["untested"] else None
+    )
+    held_out = np.full(len(names), NOT_HELD_OUT)
+    held_out[tested] = result.probabilities.argmax(1)
+
+    arrays = in_group("weights", tuned.weights() if tuned else backbone.read_group("weights"))
+    arrays |= in_group("head", head)
+    arrays |= in_group(
+        "support",
+        {"names": names, "hashes": hashes, "labels": support.labels, "held_out": held_out},
+    )
+    arrays["classes"] = classes
+    info = ClassifierInfo(
+        method=config.name,
+        backbone=features.backbone,
+        transform=HeadTransform(**transform),
+        threshold=result.threshold,
+        report=report,
+    )
+    return Content(arrays, info, run.runtime().provenance(), {"labels": labels} if labels else {})

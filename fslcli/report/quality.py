@@ -6,87 +6,125 @@ from typing import Any
 
 import numpy as np
 
-from fslcli.report.statistics import wilson
+from fslcli.report.statistics import balanced_accuracy
 
-MAX_LISTED = 8
+MAX_LISTED, MAX_LISTED_RECALLS = 8, 20
 SUSPECT_OWN, SUSPECT_OTHER = 0.1, 0.5
-"""A held-out image looks mislabelled if its own class gets less than the first, and another more than the second."""
+"""An image looks mislabelled if its class gets less than the first, and another over the second."""
+
+Report = dict[str, Any]
+"""A classifier file stores this as JSON."""
 
 
-def accuracy_of(confusions: Counter[tuple[str, str]]) -> dict[str, Any]:
-    """From counts of (true, predicted) pairs."""
-    images, right = (
-        confusions.total(),
-        sum(count for (true, said), count in confusions.items() if true == said),
-    )
-    if not images:
+def accuracy_of(confusions: Counter[tuple[str, str]]) -> Report:
+    """The balanced accuracy and each class's recall, from counts of (true, predicted) pairs."""
+    counts: Counter[str] = Counter()
+    for (true, _), count in confusions.items():
+        counts[true] += count
+    if not counts:
         return {"images": 0, "confused": []}
-    mistakes = [[*pair, count] for pair, count in confusions.most_common() if pair[0] != pair[1]]
+    names = sorted(counts)
+    accuracy, interval = balanced_accuracy(
+        [confusions[name, name] for name in names], [counts[name] for name in names]
+    )
     return {
-        "images": images,
-        "accuracy": 100 * right / images,
-        "interval": wilson(right, images),
-        "confused": mistakes,
+        "images": confusions.total(),
+        "accuracy": accuracy,
+        "interval": interval,
+        "recalls": [[name, confusions[name, name], counts[name]] for name in names],
+        "confused": [
+            [*pair, count] for pair, count in confusions.most_common() if pair[0] != pair[1]
+        ],
     }
 
 
-def assess(
-    classes: Sequence[str],
-    names: Sequence[str],
-    hashes: Sequence[str],
-    labels: np.ndarray,
-    held: np.ndarray,
-    probabilities: np.ndarray,
-) -> dict[str, Any]:
-    """`probabilities` [image, class] are those of the support rows `held`, from classifiers that did not see them."""
-    said, own = probabilities.argmax(1), probabilities[np.arange(len(held)), labels[held]]
+def held_out_report(
+    classes: Sequence[str], names: Sequence[str], labels: np.ndarray, probabilities: np.ndarray
+) -> Report:
+    """`names`, `labels` and `probabilities` [image, class] are those of the held-out images."""
+    predicted, own = probabilities.argmax(1), probabilities[np.arange(len(labels)), labels]
+    is_suspect = (own < SUSPECT_OWN) & (probabilities.max(1) > SUSPECT_OTHER)
     suspects = [
-        [names[held[row]], classes[said[row]], float(probabilities[row].max())]
+        [names[row], classes[predicted[row]], float(probabilities[row].max())]
         for row in own.argsort()
-        if own[row] < SUSPECT_OWN and probabilities[row].max() > SUSPECT_OTHER
+        if is_suspect[row]
     ]
-    copies: dict[str, list[str]] = {}
-    for content, name, label in zip(hashes, names, labels, strict=True):
-        copies.setdefault(content, []).append(f"{name} ({classes[label]})")
-    return accuracy_of(
-        Counter(
-            (classes[true], classes[each]) for true, each in zip(labels[held], said, strict=True)
-        )
-    ) | {
-        "suspects": suspects,
-        "duplicates": [each for each in copies.values() if len(each) > 1],
-        "untested": [name for label, name in enumerate(classes) if label not in labels[held]],
-    }
+    confusions = Counter(
+        (classes[true], classes[guess]) for true, guess in zip(labels, predicted, strict=True)
+    )
+    untested = [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]
+    return accuracy_of(confusions) | {"suspects": suspects, "untested": untested}
 
 
-def _listing(title: str, lines: list[str]) -> Iterator[str]:
+def copies_report(
+    classes: Sequence[str], names: Sequence[str], labels: np.ndarray, originals: np.ndarray
+) -> Report:
+    """The support images that are copies of each other, within a class and across classes."""
+    members: dict[int, list[int]] = {}
+    for row, original in enumerate(originals.tolist()):
+        members.setdefault(original, []).append(row)
+    copies, duplicates = [], []
+    for rows in members.values():
+        if len(set(labels[rows])) > 1:
+            duplicates.append([f"{names[row]} ({classes[labels[row]]})" for row in rows])
+        elif len(rows) > 1:
+            copies.append([names[row] for row in rows])
+    return {"copies": copies, "duplicates": duplicates}
+
+
+def _listing(title: str, lines: list[str], limit: int = MAX_LISTED) -> Iterator[str]:
     if lines:
         yield title
-        yield from (f"  {line}" for line in lines[:MAX_LISTED])
-        if len(lines) > MAX_LISTED:
-            yield f"  and {len(lines) - MAX_LISTED:,} more"
+        yield from (f"  {line}" for line in lines[:limit])
+        if len(lines) > limit:
+            yield f"  and {len(lines) - limit:,} more"
 
 
-def summary_lines(report: dict[str, Any], title: str = "Cross-validated accuracy") -> Iterator[str]:
+def summary_lines(report: Report, title: str = "Cross-validated accuracy") -> Iterator[str]:
     if report["images"]:
-        (low, high), images = report["interval"], report["images"]
-        yield f"{title}: {report['accuracy']:.1f}% (95% interval {low:.1f} to {high:.1f}), on {images:,} images"
+        low, high = report["interval"]
+        if "recalls" in report:  # A report from 1.0.0 has the plain accuracy.
+            title += ", balanced over classes"
+        yield f"{title}: {report['accuracy']:.1f}%"
+        yield f"  95% interval {low:.1f} to {high:.1f}, on {report['images']:,} images"
+        yield from _listing("Recall, lowest first:", _recall_lines(report), MAX_LISTED_RECALLS)
         yield from _listing("Not tested, having too few images:", report.get("untested", []))
     else:
-        yield "No image was held out, so there is no accuracy and the probabilities are not calibrated."
-        yield "Both need two images of a class, and the setting folds above 1."
-    yield from _listing(
-        "Confused:",
-        [f"{true} taken for {said}: {count}" for true, said, count in report["confused"]],
-    )
-    yield from _listing(
-        "Perhaps mislabelled:",
-        [
-            f"{name} looks like {said} ({share:.0%})"
-            for name, said, share in report.get("suspects", [])
-        ],
-    )
-    yield from _listing(
-        "The same file under several classes:",
-        [" = ".join(each) for each in report.get("duplicates", [])],
-    )
+        yield "No image was held out, so there is no accuracy and no calibration."
+        yield "Both need two different photos of a class, and the setting folds above 1."
+    confused = [f"{true} taken for {guess}: {count}" for true, guess, count in report["confused"]]
+    yield from _listing("Confused:", confused)
+    suspects = [
+        f"{name} looks like {guess} ({share:.0%})"
+        for name, guess, share in report.get("suspects", [])
+    ]
+    yield from _listing("Perhaps mislabelled:", suspects)
+    copies = [f"{names[0]} and {len(names) - 1} more" for names in report.get("copies", [])]
+    yield from _listing("Copies or a burst of one photo, tested once:", copies)
+    uniform_title = "These classes' images all look alike. If each is one burst, expect less:"
+    yield from _listing(uniform_title, report.get("uniform", []))
+    duplicates = [" = ".join(names) for names in report.get("duplicates", [])]
+    yield from _listing("The same file under several classes:", duplicates)
+
+
+def _recall_lines(report: Report) -> list[str]:
+    recalls = sorted(report.get("recalls", []), key=lambda recall: recall[1] / recall[2])
+    return [
+        f"{right / count:4.0%}  {name} ({right:,} of {count:,})" for name, right, count in recalls
+    ]
+
+
+def familiarity_report(familiarities: np.ndarray) -> Report:
+    """The held-out images' familiarities; of many, 200 evenly spaced ones. They price a threshold."""
+    if len(familiarities) > 200:
+        familiarities = np.quantile(familiarities, (np.arange(200) + 0.5) / 200)
+    return {"familiarities": [round(value, 4) for value in np.sort(familiarities).tolist()]}
+
+
+def rejection_line(report: Report, threshold: float) -> str:
+    """What rejecting below `threshold` costs."""
+    start = f"Rejecting images with a familiarity below {threshold:.3f}."
+    if not (familiarities := report.get("familiarities")):
+        return f"{start} No held-out image tells its cost: try --evaluate on labelled images."
+    share = float(np.mean(np.less(familiarities, threshold)))
+    return f"{start} That loses {share:.0%} of the {report['images']:,} held-out support images."

@@ -30,7 +30,7 @@ def estimate(values: np.ndarray) -> Estimate:
     return Estimate(mean, float(stdtrit(count - 1, 0.975)) * error, p)
 
 
-def wilson(right: int, count: int) -> tuple[float, float]:
+def wilson(right: float, count: float) -> tuple[float, float]:
     """Wilson's 95% interval for an accuracy, in percent. Unlike Student's, it holds up when all are right."""
     squared = NormalDist().inv_cdf(0.975) ** 2
     centre, half = (
@@ -40,6 +40,19 @@ def wilson(right: int, count: int) -> tuple[float, float]:
     return max(0.0, 100 * (centre - half) / (count + squared)), min(
         100.0, 100 * (centre + half) / (count + squared)
     )
+
+
+def balanced_accuracy(
+    right: Sequence[int], counts: Sequence[int]
+) -> tuple[float, tuple[float, float]]:
+    """The mean of the classes' recalls and its 95% interval, in percent.
+
+    The interval is Wilson's for Kish's effective number of images, which the smallest classes
+    dominate: 80 and 3 images tell as much as 6 and 6.
+    """
+    mean = float(np.mean(np.divide(right, counts)))
+    effective_count = len(counts) ** 2 / float(np.sum(np.divide(1, counts)))
+    return 100 * mean, wilson(mean * effective_count, effective_count)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -4,6 +4,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from fslcli.errors import UserError
 from fslcli.pipeline.rows import outcome_of
 from fslcli.pipeline.run import PathLike
@@ -113,7 +115,13 @@ def _file_details(file: File, space: Workspace) -> Iterator[str]:
         kind = " (transductive)" if row.transductive else ""
         yield f"{row.method}{kind} on {row.dataset}: {row.accuracy:.2f}{interval}% over {row.episodes:,} episodes"
     if isinstance(file, ClassifierFile) and file.intact:
+        yield "Classes, with their support images:"
+        counts = np.bincount(file.read("support/labels"))
+        yield from (
+            f"  {name}: {count:,}" for name, count in zip(file.class_names, counts, strict=True)
+        )
         yield from quality.summary_lines(file.info.report)
+        yield f"With --reject: {quality.rejection_line(file.info.report, file.info.threshold)}"
     yield "Made with: " + ", ".join(f"{key} {value}" for key, value in file.provenance.items())
     if file.inputs:
         yield "Made from:"

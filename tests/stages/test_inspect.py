@@ -25,3 +25,7 @@ def test_clean_leaves_work_that_is_running(fsl):
     with space.lock("running"):
         fsl("inspect", "--clean")
     assert [path.name for path in space.unfinished.iterdir()] == ["running"]
+
+
+def test_inspect_lists_a_classifiers_classes(classifier, fsl):
+    assert "  =owl: 6\n  tit, blue: 4\n  wr\u00e9n: 1\n" in fsl("inspect", classifier).out
