@@ -1,4 +1,7 @@
-"""The command line: one module a command, from flags to a stage. Nothing heavy is imported until a command runs."""
+"""The command line: one module a command, which passes its flags to a stage.
+
+Nothing heavy is imported until a command runs.
+"""
 
 import atexit
 import errno
@@ -55,7 +58,7 @@ def root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Fast few-shot image classification. A stage prints the path of its file, so stages chain in pipes.
+    """Fast few-shot image classification. Each stage prints its file's path, for the next to read.
 
     Example: fsl pretrain | fsl adapt --method firth --shot 1 | fsl benchmark
     """
@@ -66,33 +69,35 @@ def _explain(error: Exception) -> str | None:
 
     if isinstance(error, UserError):
         return str(error)
-    if is_out_of_memory(error):
+    if is_out_of_memory(error):  # Training loops name their own batch setting.
         return (
-            "Out of memory. Lower the batch with --set: batch for pretrain, ft.batch for lpftfb, or student.base_batch "
-            "and student.support_batch for felmi and labelhalluc. These change the result, so fsl does not lower them."
+            "Out of memory. Close other programs that use the device, or choose a smaller "
+            "backbone or input size. Finished work is kept."
         )
     if isinstance(error, OSError) and error.errno:
         where = f"{error.filename}: " if error.filename else ""
+        cause = f"{where}{error.strerror}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return f"{where}{error.strerror}. Earlier files are intact. Free some space and run the same command again."
+            return f"{cause} Earlier files are intact. Free some space and run the command again."
         if error.errno in (errno.EACCES, errno.EROFS, errno.EPERM):
-            return f"{where}{error.strerror}. Mend its permissions, or choose another place with --workspace or -o."
-        return f"{where}{error.strerror}."
+            return f"{cause} Fix its permissions, or choose another place with --workspace or -o."
+        return cause
     return None
 
 
 def main() -> None:
-    # Imports make many objects that live for good. Scanning them, and again at exit, is a fifth of a cached command.
+    # Imports create many long-lived objects. Scanning them for garbage, during the run and again
+    # at exit, would take a fifth of a cached command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
-        app(
-            prog_name="fsl"
-        )  # typer ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1.
+        # typer ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1.
+        app(prog_name="fsl")
     except Exception as error:
         if (message := _explain(error)) is None:
             raise
         from fslcli.report.text import printable
+        from fslcli.runtime.distributed import exit_with_error
 
         print("Error: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
-        sys.exit(2)
+        exit_with_error(2)

@@ -11,15 +11,18 @@ from fslcli.data.episodes import Episodes, Sampler
 from fslcli.engine import teacher
 from fslcli.engine.head import LinearHead
 from fslcli.engine.learner import Learner
+from fslcli.engine.samples import Predictor
 from fslcli.engine.task import Task
 from fslcli.engine.task_builder import TaskBuilder
 from fslcli.errors import UserError
 from fslcli.settings.methods import LabelSettings
 
 CHUNK_VALUES, CHUNK_OPERATIONS, MAX_CHUNK_EPISODES = 2**24, 2**36, 8192
-"""Limits on a probe's chunk of episodes on a CPU. A chunk is the work that an interruption loses."""
+"""Limits on a probe's chunk of episodes on a CPU. An interruption loses the current chunk."""
 CUDA_FACTOR = 16
-"""How many times larger a chunk is on a GPU."""
+"""On a GPU, a chunk may hold this many times the values, and its square times the operations."""
+PREFIT_EPISODES = 32
+"""On a GPU, a fine-tuning method's probes are fitted for this many episodes at once."""
 MAX_WORKERS = 4
 """More threads would only wait for Python's interpreter lock."""
 CHUNK_BASE_LOGITS = 2**25
@@ -35,6 +38,7 @@ class Evaluation:
         self.sampler = Sampler(
             tasks.split.labels, tasks.split.class_names, learner.settings.episode
         )
+        self._prefitted = range(0)
 
     @property
     def chunk_size(self) -> int:
@@ -63,11 +67,33 @@ class Evaluation:
             task = replace(task, query=self.tasks.samples(episodes.query).features)
         return episodes, task
 
+    def fit(self, task: Task, advance: Callable[[float], None]) -> Predictor:
+        if self.learner.method.fine_tunes and self.tasks.device.type == "cuda":
+            self._prefit(task.rng.episodes.start)
+        return self.learner.fit(task, advance)
+
+    def _prefit(self, number: int) -> None:
+        """Fit the probes of this episode and its neighbours, in about the launches that one takes.
+
+        Blocks start at multiples of their size and are always whole. So an episode's rounding
+        does not depend on the episode count, on resuming, or on the number of processes.
+        """
+        if number not in self._prefitted:
+            first = number - number % PREFIT_EPISODES
+            block = range(first, first + PREFIT_EPISODES)
+            episodes, classes = self.sampler.draw(block), self.sampler.support_classes
+            self.learner.prefit(
+                self.tasks.task(
+                    block, episodes.support, classes, episodes.classes, with_images=False
+                )
+            )
+            self._prefitted = block
+
     @torch.no_grad()
     def run(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
         """The rows, predictions and true labels of these episodes."""
         episodes, task = self.draw(numbers)
-        predictor = self.learner.fit(task, advance)
+        predictor = self.fit(task, advance)
         return self.outcome(numbers, episodes, predictor.scores(self.tasks.samples(episodes.query)))
 
     def outcome(self, numbers: range, episodes: Episodes, logits: Tensor) -> Arrays:

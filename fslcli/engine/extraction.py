@@ -39,8 +39,5 @@ class Extractor:
         forward: Callable[[Tensor], Tensor] | None = (
             self.layers.from_pixels if self.layers else None
         )
-        return (
-            torch.cat([self.encoder.embed(batch, views, forward) for batch in batches])
-            .cpu()
-            .numpy()
-        )
+        features = [self.encoder.embed(batch, views, forward) for batch in batches]
+        return torch.cat(features).cpu().numpy()

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,32 +13,53 @@ from fslcli.engine.samples import Samples
 from fslcli.engine.task import Task
 from fslcli.errors import UserError
 from fslcli.models.encoder import Encoder
+from fslcli.runtime.memory import advise_if_out_of_memory
 from fslcli.runtime.train_step import TrainStep
 
 DIVERGED_GROWTH = 10
-"""A loss on normalised features stays finite however wild the steps, so the weights' norm is watched too."""
+"""Training has diverged if the weights' norm grew by this factor.
+
+The loss alone would not show it: on normalised features, it stays finite whatever the weights.
+"""
+
+
+class Schedule(NamedTuple):
+    """An episode's training steps."""
+
+    steps: int
+    batches: Iterable[tuple[Tensor | None, ...]]
+    """For each step, the arguments of `Objective.forward`."""
 
 
 class Objective(nn.Module):
-    """A method's head, batches and loss. One object serves every episode, so its tensors change only in place."""
+    """A fine-tuning method: its head, batches and loss.
+
+    One object serves every episode. Change its tensors in place, since a CUDA graph that was
+    captured in one episode is replayed in the next.
+    """
 
     rate_setting: str
     """The setting to lower if training diverges."""
+    batch_setting: str
+    """The setting to lower if memory runs out."""
 
     def __init__(self, student: Encoder, ways: int, settings: Any) -> None:
         super().__init__()
         self.student, self.settings = student, settings
 
     def optimizer(self) -> torch.optim.Optimizer:
-        """Choose what is trained."""
+        """Freeze what is not trained, and return an optimiser for the rest."""
         raise NotImplementedError
 
-    def start(self, task: Task) -> tuple[int, Iterable[tuple[Tensor, ...]]]:
-        """Set the head and the student's mode for an episode. Returns the number of steps, and each one's tensors."""
+    def prefit(self, episodes: Task) -> None:
+        """Optionally fit, for many coming episodes at once, whatever needs only their features."""
+
+    def start(self, task: Task) -> Schedule:
+        """Initialise the head for an episode, and set the student's training mode."""
         raise NotImplementedError
 
-    def forward(self, *batch: Tensor) -> Tensor:
-        """A step's loss. It must not wait for the device, nor use a tensor that changes identity between episodes."""
+    def forward(self, *batch: Any) -> Tensor:
+        """A step's loss. A tensor that is replaced between episodes must come in the batch."""
         raise NotImplementedError
 
     def rate(self, done: float) -> float:
@@ -46,6 +67,7 @@ class Objective(nn.Module):
         return 1.0
 
     def finish(self, task: Task) -> LinearHead:
+        """The episode's head, once every step is taken."""
         raise NotImplementedError
 
     def embed(self, images: Tensor, views: int = 1) -> Tensor:
@@ -80,14 +102,14 @@ def weight_layers(student: Encoder) -> list[nn.Conv2d | nn.Linear]:
 
 
 def early_modules(student: Encoder, share: float) -> list[nn.Module]:
-    """Every module that comes before the given share of the weight layers has passed."""
+    """The modules at the input end that hold this share of the weight layers."""
     modules, layers = list(student.network.modules()), weight_layers(student)
     count = int(share * len(layers))
     return modules[: modules.index(layers[count])] if count else []
 
 
 def freeze(modules: Iterable[nn.Module]) -> None:
-    """Fix these modules' own parameters and statistics, not their children's."""
+    """Freeze these modules' own parameters and statistics, not their children's."""
     for module in modules:
         module.training = False
         for parameter in module.parameters(recurse=False):
@@ -95,7 +117,7 @@ def freeze(modules: Iterable[nn.Module]) -> None:
 
 
 class FineTuner:
-    """Tunes a private copy of the backbone, from the pretrained state each time."""
+    """Fine-tunes a copy of the backbone, starting each episode from the pretrained weights."""
 
     def __init__(
         self, objective: type[Objective], encoder: Encoder, ways: int, settings: Any
@@ -111,7 +133,7 @@ class FineTuner:
         self.pretrained_norm = _norm(encoder)
 
     def train(self, task: Task, advance: Callable[[float], None] = lambda share: None) -> None:
-        """Take an episode's steps. `advance` hears of each, as a share of the episode."""
+        """Take an episode's steps. `advance` is called with each one's share of the episode."""
         with torch.no_grad():
             for tuned, pretrained in zip(self.tuned, self.pretrained, strict=True):
                 tuned.copy_(pretrained)
@@ -125,12 +147,14 @@ class FineTuner:
         self.student.eval()
 
     def fit(self, task: Task, advance: Callable[[float], None] = lambda share: None) -> LinearHead:
-        """The episode's head, for features from `objective.embed`. Both hold until the next episode."""
-        self.train(task, advance)
-        if not (
-            self.train_step.loss_sum.isfinite()
-            & (_norm(self.student) < DIVERGED_GROWTH * self.pretrained_norm)
+        """The episode's head, for features from `objective.embed` until the next episode."""
+        with advise_if_out_of_memory(
+            f"Lower {self.objective.batch_setting} with --set. That changes the result, so fsl "
+            "does not do it by itself."
         ):
+            self.train(task, advance)
+        is_bounded = _norm(self.student) < DIVERGED_GROWTH * self.pretrained_norm
+        if not (self.train_step.loss_sum.isfinite() & is_bounded):
             raise UserError(
                 f"Fine-tuning diverged in episode {task.rng.episodes[0]}. "
                 f"Lower {self.objective.rate_setting} with --set."

@@ -73,5 +73,5 @@ class LinearHead:
 def fit_logistic(
     features: Tensor, one_hot: Tensor, transform: Transform, l2: float = 1.0, firth: float = 0.0
 ) -> LinearHead:
-    """Fit `features` [episode, sample, feature], already transformed, to `one_hot` [sample, class]."""
+    """Fit transformed `features` [episode, sample, feature] to `one_hot` [sample, class]."""
     return LinearHead(*logistic_regression(features, one_hot, l2, firth), transform)

@@ -32,6 +32,11 @@ class Learner:
         return FineTuner(self.method.load(), self.encoder, ways, self.settings)
 
     @torch.no_grad()
+    def prefit(self, episodes: Task) -> None:
+        """Let a fine-tuning method do batched work for episodes that `fit` will get one by one."""
+        self.tuner.objective.prefit(episodes)
+
+    @torch.no_grad()
     def fit(self, task: Task, advance: Callable[[float], None] = lambda done: None) -> Predictor:
         """`advance` is called with the number of episodes, or the part of one, just finished.
 

@@ -19,12 +19,10 @@ def before_and_after(
     evaluation: Evaluation, episode: int, advance: Callable[[float], None]
 ) -> tuple[Features, Features]:
     episodes, task = evaluation.draw(range(episode, episode + 1))
-    network = evaluation.learner.fit(task, advance)
+    network = evaluation.fit(task, advance)
     assert isinstance(network, FineTunedNetwork)
-    support, query = (
-        evaluation.tasks.samples(episodes.support),
-        evaluation.tasks.samples(episodes.query),
-    )
+    support = evaluation.tasks.samples(episodes.support)
+    query = evaluation.tasks.samples(episodes.query)
     tuned_support = network.features(support)[0]
     mixes, tuned_mixes = network.objective.mixed_features(task, tuned_support)
     thinned = slice(None, None, max(1, -(-len(mixes) // MAX_MIXES)))

@@ -28,7 +28,12 @@ class TaskBuilder:
         return Samples(self.bank, rows)
 
     def task(
-        self, episodes: range, rows: np.ndarray, classes: np.ndarray, labels: np.ndarray
+        self,
+        episodes: range,
+        rows: np.ndarray,
+        classes: np.ndarray,
+        labels: np.ndarray,
+        with_images: bool = True,
     ) -> Task:
         """The task whose support set is `rows` [episode, sample].
 
@@ -41,7 +46,7 @@ class TaskBuilder:
             classes,
             self.rng(episodes),
             self.base,
-            images=support.images if self.split.images else None,
+            images=support.images if self.split.images and with_images else None,
             groups=self.split.groups,
             class_names=self.class_names[labels],
         )

@@ -1,6 +1,7 @@
-"""The cosine probe of Baseline++ and S2M2, and with lambda > 0 FBR (Ghaffari et al. 2022). Inductive.
+"""The cosine probe of Baseline++ and S2M2, and with lambda > 0 FBR (Ghaffari et al. 2022).
 
-This is also the LP stage of LP-FT-FB. It takes the published SGD steps, for all episodes at once.
+Inductive. This is also the LP stage of LP-FT-FB. It takes the published SGD steps, for all episodes
+at once, on support features [episode, sample, feature].
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from fslcli.settings.methods import CosineSettings, LinearProbing
 from fslcli.solvers.span import Span
 
 SMALL_PROBE, MANY_EPISODES = 400, 32
-"""Up to this many weights a probe, and from this many episodes on, arithmetic runs along the episodes."""
+"""With at most this many weights a probe and at least this many episodes, elementwise arithmetic
+along the episodes is faster than many tiny matrix products."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,18 @@ class CosineProbe:
     gain: Tensor
     """[episode, class]"""
     hidden: Tensor | None = None
+    """[episode, feature, feature], for the mlp head."""
+
+    def unbind(self) -> Iterator["CosineProbe"]:
+        """Each episode's probe by itself."""
+        for episode in range(len(self.gain)):
+            rows = slice(episode, episode + 1)
+            hidden = None if self.hidden is None else self.hidden[rows]
+            yield CosineProbe(self.direction[rows], self.gain[rows], hidden)
 
     def head(self) -> LinearHead:
-        weight = (
-            cosine_scale(self.gain.shape[1]) * self.gain[..., None] * l2_normalize(self.direction)
-        )
+        scale = cosine_scale(self.gain.shape[1])
+        weight = scale * self.gain[..., None] * l2_normalize(self.direction)
         return LinearHead(weight, torch.zeros_like(self.gain), hidden=self.hidden)
 
 
@@ -46,7 +55,11 @@ def initial_probe(task: Task, settings: LinearProbing) -> CosineProbe:
 
 
 def epoch_orders(task: Task, settings: LinearProbing) -> Iterator[Tensor]:
-    """Episodes share these shuffles, which spares a gather a step. Their own rows and classes are in random order."""
+    """Each epoch's order of the support set.
+
+    All episodes share these orders, which saves a gather in each step. That does not correlate
+    them, since an episode's own images and classes are in random order.
+    """
     random, samples = task.rng.shared("batches"), len(task.classes)
     return iter(task.tensor(random.random((settings.epochs, samples)).argsort(1)))
 
@@ -62,9 +75,16 @@ def train(task: Task, settings: LinearProbing) -> CosineProbe:
 def _train_linear(
     task: Task, start: CosineProbe, targets: Tensor, settings: LinearProbing
 ) -> CosineProbe:
-    """With hand-written gradients, on [class, coordinate, episode].
+    """SGD with hand-derived gradients, on weights [class, coordinate, episode].
 
-    A class has its coordinates in the span, then the length of its part outside the span, then its gain.
+    A class has a direction v and a gain g. For a unit sample x with smoothed label y,
+
+        c = v . x / |v|,    p = softmax(scale g c),    e = (1 + lambda) scale (p - y) / batch,
+        dL/dg = sum over the batch of e c,
+        dL/dv = (g / |v|) (sum over the batch of e x) - (g / |v|^2) (dL/dg) v.
+
+    Outside the samples' span, a step only rescales v. So a class's weights are its coordinates in
+    the span, then the length of its part outside the span, then its gain.
     """
     span = Span(l2_normalize(task.support))
     inside = span.project(start.direction)
@@ -76,37 +96,32 @@ def _train_linear(
         weights, samples = weights.contiguous(), samples.contiguous()
     momentum = torch.zeros_like(weights)
     spanned, direction, gain = weights[:, :-2], weights[:, :-1], weights[:, -1]
-    spanned_momentum, direction_momentum, gain_momentum = (
-        momentum[:, :-2],
-        momentum[:, :-1],
-        momentum[:, -1],
-    )
+    spanned_momentum, direction_momentum = momentum[:, :-2], momentum[:, :-1]
+    gain_momentum = momentum[:, -1]
 
-    scale, admitted = cosine_scale(task.ways), 1.0  # torch does not dampen the first step.
+    # The share of a gradient that enters the momentum. torch does not dampen the first step.
+    scale, undamped = cosine_scale(task.ways), 1.0
     for order in epoch_orders(task, settings):
         shuffled = samples[order] if along_episodes else span.coordinates[:, order].permute(1, 2, 0)
-        for batch, wanted in zip(
-            shuffled.split(settings.batch),
-            targets[order, :, None].split(settings.batch),
-            strict=True,
-        ):
-            inverse = torch.linalg.vecdot(direction, direction, dim=1).rsqrt_()
+        target_batches = targets[order, :, None].split(settings.batch)
+        for batch, target in zip(shuffled.split(settings.batch), target_batches, strict=True):
+            inverse_norm = torch.linalg.vecdot(direction, direction, dim=1).rsqrt_()
             if along_episodes:
                 dots = (batch[:, None] * spanned).sum(2)
             else:
                 dots = (batch.permute(2, 0, 1) @ spanned.permute(2, 1, 0)).permute(1, 2, 0)
-            cosines = dots.mul_(inverse)
-            errors = (cosines * gain).mul_(scale).softmax(1).sub_(wanted)
-            errors *= admitted * scale * (1 + settings.firth) / len(batch)
-            gain_gradient, reach = (errors * cosines).sum(0), gain * inverse
-            errors *= reach
+            cosines = dots.mul_(inverse_norm)
+            errors = (cosines * gain).mul_(scale).softmax(1).sub_(target)
+            errors *= undamped * scale * (1 + settings.firth) / len(batch)
+            gain_gradient, gain_per_norm = (errors * cosines).sum(0), gain * inverse_norm
+            errors *= gain_per_norm
 
+            decay = undamped * settings.weight_decay
             momentum.mul_(settings.momentum)
-            gain_momentum.add_(gain_gradient).add_(gain, alpha=admitted * settings.weight_decay)
-            shrinkage = (
-                gain_gradient.mul_(reach).mul_(inverse).sub_(admitted * settings.weight_decay)
-            )
-            direction_momentum.addcmul_(direction, shrinkage[:, None], value=-1)
+            gain_momentum.add_(gain_gradient).add_(gain, alpha=decay)
+            # The factor on -v in dL/dv, with the weight decay.
+            radial = gain_gradient.mul_(gain_per_norm).mul_(inverse_norm).sub_(decay)
+            direction_momentum.addcmul_(direction, radial[:, None], value=-1)
             if along_episodes:
                 for error, sample in zip(errors[:, :, None], batch, strict=True):
                     spanned_momentum.addcmul_(error, sample)
@@ -115,44 +130,41 @@ def _train_linear(
                     errors.permute(2, 1, 0), batch.permute(2, 0, 1)
                 )
             weights.sub_(momentum, alpha=settings.lr)
-            admitted = 1 - settings.dampening if settings.momentum else 1.0
+            undamped = 1 - settings.dampening if settings.momentum else 1.0
 
-    kept = (weights[:, -2].T / outside)[..., None]
-    return CosineProbe(
-        kept * start.direction + span.lift(spanned.permute(2, 0, 1) - kept * inside),
-        gain.T.contiguous(),
-    )
+    outside_scale = (weights[:, -2].T / outside)[..., None]
+    change = span.lift(spanned.permute(2, 0, 1) - outside_scale * inside)
+    return CosineProbe(outside_scale * start.direction + change, gain.T.contiguous())
 
 
 def _train_mlp(
     task: Task, start: CosineProbe, targets: Tensor, settings: LinearProbing
 ) -> CosineProbe:
-    """With autograd. The hidden layer trains in the span; outside it, only weight decay acts, alike on all of it."""
+    """SGD with autograd.
+
+    The hidden layer trains in the samples' span. Outside it only weight decay acts, which scales
+    all of that part by one factor.
+    """
     assert start.hidden is not None
     span = Span(l2_normalize(task.support))
     inside = span.project(start.hidden)
     starts = inside.mT, start.direction, start.gain, start.gain.new_ones(())
-    hidden, direction, gain, kept = (each.contiguous().clone().requires_grad_() for each in starts)
+    parameters = [tensor.contiguous().clone().requires_grad_() for tensor in starts]
+    hidden, direction, gain, outside_scale = parameters
     options = settings.model_dump(include={"lr", "momentum", "dampening", "weight_decay"})
-    optimizer = torch.optim.SGD([hidden, direction, gain, kept], fused=True, **options)
+    optimizer = torch.optim.SGD(parameters, fused=True, **options)
     for order in epoch_orders(task, settings):
         for rows in order.split(settings.batch):
             with torch.enable_grad():
-                cosines = (
-                    l2_normalize((span.coordinates[:, rows] @ hidden).relu())
-                    @ direction.mT
-                    / direction.norm(dim=2)[:, None]
-                )
-                log_probabilities = (cosine_scale(task.ways) * gain[:, None] * cosines).log_softmax(
-                    2
-                )
-                loss = -(1 + settings.firth) * (targets[rows] * log_probabilities).sum() / len(rows)
-                (loss + 0 * kept).backward()
+                activations = l2_normalize((span.coordinates[:, rows] @ hidden).relu())
+                cosines = activations @ direction.mT / direction.norm(dim=2)[:, None]
+                logits = cosine_scale(task.ways) * gain[:, None] * cosines
+                log_likelihood = (targets[rows] * logits.log_softmax(2)).sum()
+                loss = -(1 + settings.firth) * log_likelihood / len(rows)
+                # The optimiser decays only the parameters that have a gradient.
+                (loss + 0 * outside_scale).backward()
             optimizer.step()
             optimizer.zero_grad()
     with torch.no_grad():
-        return CosineProbe(
-            direction.detach(),
-            gain.detach(),
-            kept * start.hidden + span.lift(hidden.mT - kept * inside),
-        )
+        change = span.lift(hidden.mT - outside_scale * inside)
+        return CosineProbe(direction.detach(), gain.detach(), outside_scale * start.hidden + change)

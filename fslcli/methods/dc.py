@@ -1,4 +1,8 @@
-"""Distribution Calibration (Yang et al. 2021): fit on samples whose spread the nearest base classes lend. Inductive."""
+"""Distribution Calibration (Yang et al. 2021). Inductive.
+
+Each support feature becomes a Gaussian, with the covariance of its nearest base classes. A logistic
+regression is fitted to the support set and to samples of these Gaussians.
+"""
 
 import numpy as np
 import torch
@@ -10,6 +14,9 @@ from fslcli.errors import UserError
 from fslcli.settings.methods import Calibration, DcSettings
 
 BLOCK_COLUMNS = 128
+"""On a CPU, a triangular factor is multiplied in blocks of columns, which skips its zeros."""
+CUDA_BLOCK_VALUES = 2**27
+"""The sampled values that a GPU fits at once. On a CPU, one episode's already fill the cache."""
 
 
 def fit(task: Task, settings: DcSettings) -> LinearHead:
@@ -17,64 +24,80 @@ def fit(task: Task, settings: DcSettings) -> LinearHead:
 
 
 def calibrate(task: Task, settings: Calibration) -> LinearHead:
-    if (
-        task.base is None
-        or task.base.labels is None
-        or len(task.base.class_rows) < settings.neighbours
-    ):
+    base = task.base
+    if base is None or base.labels is None or len(base.class_rows) < settings.neighbours:
         raise UserError(
-            f"Distribution Calibration needs the features of {settings.neighbours} base classes or more. "
-            "Extract the base split too, or import it with --base."
+            f"Distribution Calibration needs the features of {settings.neighbours} base classes "
+            "or more. Extract the base split too, or import it with --base."
         )
     # ResNet-12 and ViT features can be negative, so the power keeps the sign.
     transform = Transform(power=settings.power, normalise=False)
+    support = transform(task.support)
+    episodes, support_count, dimension = support.shape
     counts = settings.samples // np.bincount(task.classes)[task.classes]
-    one_hot = task.one_hot[
-        task.tensor(
-            np.concatenate([np.arange(len(counts)), np.repeat(np.arange(len(counts)), counts)])
-        )
-    ]
+    origins = np.concatenate([np.arange(support_count), np.arange(support_count).repeat(counts)])
+    one_hot = task.one_hot[task.tensor(origins)]
+
+    block = max(1, CUDA_BLOCK_VALUES // (len(origins) * dimension)) if support.is_cuda else 1
     heads = []
-    for position, support in enumerate(
-        transform(task.support)
-    ):  # One episode's samples already fill the cache.
-        random = torch.Generator(support.device).manual_seed(task.rng.integer("samples", position))
-        samples = draw(support, counts, task.base, settings, random)
-        heads.append(
-            fit_logistic(
-                torch.cat([support, samples])[None], one_hot, transform, firth=settings.firth
-            )
-        )
-    return LinearHead(
-        torch.cat([head.weight for head in heads]),
-        torch.cat([head.bias for head in heads]),
-        transform,
-    )
+    for start in range(0, episodes, block):
+        vectors = support[start : start + block]
+        generators = [
+            torch.Generator(support.device).manual_seed(task.rng.integer("samples", position))
+            for position in range(start, start + len(vectors))
+        ]
+        features = with_samples(vectors, counts, base, settings, generators)
+        heads.append(fit_logistic(features, one_hot, transform, firth=settings.firth))
+    weights, biases = [head.weight for head in heads], [head.bias for head in heads]
+    return LinearHead(torch.cat(weights), torch.cat(biases), transform)
 
 
-def draw(
-    support: Tensor, counts: np.ndarray, base: Base, settings: Calibration, random: torch.Generator
+def with_samples(
+    support: Tensor,
+    counts: np.ndarray,
+    base: Base,
+    settings: Calibration,
+    generators: list[torch.Generator],
 ) -> Tensor:
-    """`counts[i]` samples for support vector i, with no decomposition: a sum of Gaussians has the summed covariance."""
-    nearest = (
-        torch.cdist(support, base.class_means).topk(settings.neighbours, largest=False).indices
-    )
-    means = (support + base.class_means[nearest].sum(1)) / (settings.neighbours + 1)
+    """`support` [episode, vector, feature], followed by `counts[i]` samples for each vector i.
 
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=random, device=support.device)
+    With k neighbours of covariances A_j^T A_j and standard normal n, a sample is
 
-    samples, block = [], support.shape[1] if support.is_cuda else BLOCK_COLUMNS
-    for mean, neighbours, count in zip(means, nearest.tolist(), counts.tolist(), strict=True):
-        drawn = mean + settings.spread**0.5 * noise(count, 1)
-        for factor in map(base.covariance_factor, neighbours):
-            normal = noise(count, len(factor))
-            for end in range(
-                block, factor.shape[1] + block, block
-            ):  # This passes over the triangle of zeros.
-                columns = slice(end - block, end)
-                drawn[:, columns].addmm_(
-                    normal[:, :end], factor[:end, columns], alpha=settings.neighbours**-0.5
-                )
-        samples.append(drawn)
-    return torch.cat(samples)
+        mean + sqrt(spread) n_0 + (n_1 A_1 + ... + n_k A_k) / sqrt(k).
+
+    Its covariance is the neighbours' mean one, plus `spread` in every entry, as in the paper. So
+    nothing has to be decomposed for an episode. Each episode draws from its own generator.
+    """
+    episodes, support_count, dimension = support.shape
+    distances = torch.cdist(support.flatten(0, 1), base.class_means).view(*support.shape[:2], -1)
+    nearest = distances.topk(settings.neighbours, largest=False).indices
+    means = (support + base.class_means[nearest].sum(2)) / (settings.neighbours + 1)
+
+    features = support.new_empty(episodes, support_count + int(counts.sum()), dimension)
+    features[:, :support_count] = support
+    for episode, all_neighbours in enumerate(nearest.tolist()):
+        outputs = features[episode, support_count:].split(counts.tolist())
+        for output, mean, neighbours in zip(outputs, means[episode], all_neighbours, strict=True):
+            factors = [base.covariance_factor(neighbour) for neighbour in neighbours]
+            _draw(output, mean, factors, settings.spread, generators[episode])
+    return features
+
+
+def _draw(
+    output: Tensor, mean: Tensor, factors: list[Tensor], spread: float, random: torch.Generator
+) -> None:
+    """Fill `output` [sample, feature] with samples of one Gaussian."""
+    count, dimension = output.shape
+
+    def normal(columns: int) -> Tensor:
+        return torch.randn(count, columns, generator=random, device=output.device)
+
+    torch.add(mean, spread**0.5 * normal(1), out=output)
+    block = dimension if output.is_cuda else BLOCK_COLUMNS
+    for factor in factors:
+        noise = normal(len(factor))
+        for end in range(block, dimension + block, block):
+            columns = slice(end - block, end)
+            output[:, columns].addmm_(
+                noise[:, :end], factor[:end, columns], alpha=len(factors) ** -0.5
+            )

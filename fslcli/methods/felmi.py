@@ -1,5 +1,7 @@
-"""FeLMi (Roy et al. 2022): Label Hallucination with an entropy filter and hard feature mixup. Inductive.
+"""FeLMi (Roy et al. 2022). Inductive.
 
+It is Label Hallucination with two additions: only base images of low entropy are distilled, and
+the student also learns from the mixes of features that the teacher finds hardest.
 FeLMi has no public code. docs/methods.md says where this is our reading of its supplement.
 """
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from fslcli.engine.head import l2_normalize
 from fslcli.engine.task import Task
 from fslcli.engine.teacher import entropy, kept
-from fslcli.methods.labelhalluc import LabelHallucination, support_copies
+from fslcli.methods.labelhalluc import EpisodePlan, LabelHallucination, StudentBatch, support_copies
 from fslcli.settings.methods import FelmiSettings, Mixup
 
 
@@ -32,14 +34,12 @@ class Mixes:
 def _partners(
     first: np.ndarray, classes: np.ndarray, pairing: str, random: np.random.Generator
 ) -> np.ndarray:
-    """For each of `first`, another support copy. Only the lone copy of a class is paired with itself."""
+    """A partner for each support copy in `first`. It is the same copy only in a class of one."""
     order = np.argsort(classes, kind="stable")
     sizes = np.bincount(classes)
-    size, start, place = (
-        sizes[classes[first]],
-        (sizes.cumsum() - sizes)[classes[first]],
-        order.argsort()[first],
-    )
+    # In the order by class: the size and start of each copy's class, and the copy's own place.
+    size, start = sizes[classes[first]], (sizes.cumsum() - sizes)[classes[first]]
+    place = order.argsort()[first]
     if pairing == "within":
         return order[start + (place - start + 1 + random.integers(np.maximum(size - 1, 1))) % size]
     if pairing == "across":
@@ -48,15 +48,12 @@ def _partners(
 
 
 def choose_mixes(task: Task, repeated: np.ndarray, logits: Tensor, settings: Mixup) -> Mixes:
-    """Draw twice `count` mixes of the support copies `repeated` and the surest base images, and keep half."""
+    """Draw 2 x `count` mixes of support copies and low-entropy base images, and keep half."""
     assert task.teacher and task.base
     random, drawn = task.rng.generator("mixes"), 2 * settings.count
     from_base = {"both": settings.count, "base": drawn, "novel": 0}[settings.kinds]
-    anchors = (
-        entropy(logits.T)
-        .topk(min(settings.anchors, len(logits)) if from_base else 0, largest=False)
-        .indices
-    )
+    anchor_count = min(settings.anchors, len(logits)) if from_base else 0
+    anchors = entropy(logits.T).topk(anchor_count, largest=False).indices
     copies = task.tensor(repeated)
     features = torch.cat([task.support[0, copies], task.base.features[anchors]])
     labels = torch.cat([task.one_hot[copies], logits[anchors].softmax(1)])
@@ -88,19 +85,23 @@ class Felmi(LabelHallucination):
     mixes: Mixes | None = None
     """The latest episode's."""
 
-    def prepare(self, task: Task, logits: Tensor) -> tuple[np.ndarray, Tensor, tuple[Tensor, ...]]:
+    def plan(self, task: Task, logits: Tensor) -> EpisodePlan:
         assert task.base and task.base.images
         mixup = self.settings.mixup
-        _, further, constants = super().prepare(task, logits)
-        pool = np.flatnonzero(
-            kept(entropy(logits.T), self.settings.filter, self.settings.student.base_batch).cpu()
-        )
-        if mixup.kinds != "none":
-            self.mixes = choose_mixes(task, support_copies(task, self.settings), logits, mixup)
-            constants = self.mixes.features, self.mixes.shares, self.mixes.labels
-            if mixup.features == "live":
-                further = task.base.images.take(self.mixes.anchors)
-        return pool, further, constants
+        passes = kept(entropy(logits.T), self.settings.filter, self.settings.student.base_batch)
+        base_rows = np.flatnonzero(passes.cpu())
+        if mixup.kinds == "none":
+            return EpisodePlan(base_rows)
+        self.mixes = choose_mixes(task, support_copies(task, self.settings), logits, mixup)
+        anchor_images = None
+        if mixup.features == "live" and len(self.mixes.anchors):
+            anchor_images = task.base.images.take(self.mixes.anchors)
+        mix_fields = {
+            "mix_sources": self.mixes.features,
+            "mix_shares": self.mixes.shares,
+            "mix_labels": self.mixes.labels,
+        }
+        return EpisodePlan(base_rows, anchor_images, mix_fields)
 
     def mixed_features(self, task: Task, tuned_support: Tensor) -> tuple[Tensor, Tensor]:
         if not self.mixes:
@@ -111,16 +112,16 @@ class Felmi(LabelHallucination):
             sources.append(self.embed(task.base.images.take(self.mixes.anchors)))
         return self.mixes.shares @ self.mixes.features, self.mixes.shares @ torch.cat(sources)
 
-    def extra_loss(self, features: Tensor, copies: Tensor, *constants: Tensor) -> Tensor | float:
-        if not constants:
+    def extra_loss(self, features: Tensor, batch: StudentBatch) -> Tensor | float:
+        sources, shares, labels = batch.mix_sources, batch.mix_shares, batch.mix_labels
+        if sources is None or shares is None or labels is None:
             return 0.0
-        sources, shares, labels = constants
         if self.settings.mixup.features == "live":
-            # A support image that is not in this batch, as when the set is larger than one, keeps its frozen features.
-            support = sources[: len(sources) - len(features) + len(copies)].index_copy(
-                0, copies, features[: len(copies)]
-            )
-            sources = torch.cat([support, features[len(copies) :]])
-        return self.settings.mixup.weight * F.cross_entropy(
-            self.head(l2_normalize(shares @ sources)), labels
-        )
+            support_count = len(batch.copies)
+            anchor_count = len(features) - support_count
+            # A support copy that is not in this batch keeps its pretrained features.
+            pretrained = sources[: len(sources) - anchor_count]
+            support = pretrained.index_copy(0, batch.copies, features[:support_count])
+            sources = torch.cat([support, features[support_count:]])
+        logits = self.head(l2_normalize(shares @ sources))
+        return self.settings.mixup.weight * F.cross_entropy(logits, labels)

@@ -1,6 +1,11 @@
-"""Label Hallucination (Jian and Torresani 2022): distil a teacher's labels for the base images. Inductive."""
+"""Label Hallucination (Jian and Torresani 2022). Inductive.
 
-from collections.abc import Iterable
+A teacher, fitted to the support set, gives soft labels to the base images. The backbone is then
+fine-tuned on those and on the support set.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslcli.data.augment import DRAWS, augment
-from fslcli.engine.fine_tuning import Objective, early_modules, freeze, weight_layers
+from fslcli.engine.fine_tuning import Objective, Schedule, early_modules, freeze, weight_layers
 from fslcli.engine.head import LinearHead, l2_normalize
 from fslcli.engine.task import Task
 from fslcli.engine.teacher import pseudolabel
@@ -17,122 +22,137 @@ from fslcli.models.losses import distillation
 from fslcli.settings.methods import HallucinationSettings
 
 
+class StudentBatch(NamedTuple):
+    images: Tensor
+    """uint8 [image, side, side, 3]: base images, then support images, then any extra images."""
+    draws: Tensor
+    """[image, DRAWS]: the random numbers of each image's augmentation."""
+    teacher_logits: Tensor
+    """[base image, class]"""
+    labels: Tensor
+    """[support image]"""
+    copies: Tensor
+    """[support image]: its position in `support_copies`."""
+    mix_sources: Tensor | None = None
+    """This and the next two are the `features`, `shares` and `labels` of FeLMi's `Mixes`."""
+    mix_shares: Tensor | None = None
+    mix_labels: Tensor | None = None
+
+
+class EpisodePlan(NamedTuple):
+    base_rows: np.ndarray
+    """The base images to distil."""
+    extra_images: Tensor | None = None
+    """Images that join every batch."""
+    mix_fields: dict[str, Tensor] | None = None
+    """Values for the last fields of every `StudentBatch`."""
+
+
 def shuffled_batches(
     rows: np.ndarray, steps: int, batch: int, random: np.random.Generator
 ) -> np.ndarray:
-    """[step, batch], from shuffled passes over `rows`."""
-    a_pass = len(rows) // batch
-    passes = [random.permutation(rows)[: a_pass * batch] for _ in range(steps // a_pass + 1)]
+    """[step, row], from shuffled passes over `rows`. A batch is at most one whole pass."""
+    batch = min(batch, len(rows))
+    steps_per_pass = len(rows) // batch
+    passes = [
+        random.permutation(rows)[: steps_per_pass * batch]
+        for _ in range(steps // steps_per_pass + 1)
+    ]
     return np.concatenate(passes).reshape(-1, batch)[:steps]
 
 
 def support_copies(task: Task, settings: HallucinationSettings) -> np.ndarray:
     """The support set's row numbers, repeated as often as a batch holds them."""
-    return np.tile(
-        np.arange(len(task.classes)), max(1, settings.student.support_batch // len(task.classes))
-    )
+    repeats = max(1, settings.student.support_batch // len(task.classes))
+    return np.tile(np.arange(len(task.classes)), repeats)
 
 
 class LabelHallucination(Objective):
     settings: HallucinationSettings
-    rate_setting = "student.lr"
+    rate_setting, batch_setting = "student.lr", "student.base_batch and student.support_batch"
 
     def __init__(self, student: Encoder, ways: int, settings: HallucinationSettings) -> None:
         super().__init__(student, ways, settings)
         self.head = nn.Linear(student.dimension, ways)
-        self.fixed = [
-            weight_layers(student)[0],
-            *early_modules(student, settings.student.frozen_share),
-        ]
+        early = early_modules(student, settings.student.frozen_share)
+        self.frozen = [weight_layers(student)[0], *early]
 
     def optimizer(self) -> torch.optim.Optimizer:
         settings = self.settings.student
-        freeze(self.fixed)
+        freeze(self.frozen)
+        trained = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
         groups = [
-            {
-                "params": [each for each in self.student.parameters() if each.requires_grad],
-                "lr": settings.lr,
-            },
+            {"params": trained, "lr": settings.lr},
             {"params": list(self.head.parameters()), "lr": settings.head_lr},
         ]
         return torch.optim.SGD(
             groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True
         )
 
-    def prepare(self, task: Task, logits: Tensor) -> tuple[np.ndarray, Tensor, tuple[Tensor, ...]]:
-        """The base rows to distil, more images for every batch, and the tensors that `extra_loss` takes."""
-        assert task.images is not None
-        return np.arange(len(logits)), task.images[0][:0], ()
+    def plan(self, task: Task, logits: Tensor) -> EpisodePlan:
+        """Choose what to train on, given the teacher's `logits` [base image, class]."""
+        return EpisodePlan(np.arange(len(logits)))
 
-    def extra_loss(self, features: Tensor, copies: Tensor, *constants: Tensor) -> Tensor | float:
-        """A loss on the features of the batch's support `copies`, followed by those of the further images."""
+    def extra_loss(self, features: Tensor, batch: StudentBatch) -> Tensor | float:
+        """`features` are those of the batch's support images, then of its extra images."""
         return 0.0
 
-    def start(self, task: Task) -> tuple[int, Iterable[tuple[Tensor, ...]]]:
-        assert task.teacher and task.base and task.base.images and task.images is not None
-        settings, random = self.settings.student, task.rng.generator("student")
-        if settings.from_teacher:
+    def start(self, task: Task) -> Schedule:
+        assert task.teacher and task.base
+        if self.settings.student.from_teacher:
             weight, bias = task.teacher.weight, task.teacher.bias
         else:
-            weight, bias = (
-                task.initial_weights("weight", *self.head.weight.shape),
-                task.initial_weights("bias", task.ways),
-            )
+            weight = task.initial_weights("weight", *self.head.weight.shape)
+            bias = task.initial_weights("bias", task.ways)
         self.head.weight.copy_(weight[0])
         self.head.bias.copy_(bias[0])
         self.student.train()
-        freeze(self.fixed)
+        freeze(self.frozen)
 
         logits = pseudolabel(task.teacher, task.base)[0].T
-        pool, further, constants = self.prepare(task, logits)
+        batches = self._batches(task, logits, self.plan(task, logits))
+        return Schedule(self.settings.student.steps, batches)
+
+    def _batches(self, task: Task, logits: Tensor, plan: EpisodePlan) -> Iterator[StudentBatch]:
+        assert task.base and task.base.images and task.images is not None
+        settings, random = self.settings.student, task.rng.generator("student")
+        resized, steps = self.student.resized, settings.steps
+        support_images = resized(task.images[0])
+        extra_images = support_images[:0]
+        if plan.extra_images is not None:
+            extra_images = resized(plan.extra_images)
+
         repeated = support_copies(task, self.settings)
-        base_rows = shuffled_batches(
-            pool, settings.steps, min(settings.base_batch, len(pool)), random
-        )
-        copies = shuffled_batches(
-            np.arange(len(repeated)),
-            settings.steps,
-            min(settings.support_batch, len(repeated)),
-            random,
-        )
-        draws = random.random(
-            (settings.steps, base_rows.shape[1] + copies.shape[1] + len(further), DRAWS), np.float32
-        )
+        base_rows = shuffled_batches(plan.base_rows, steps, settings.base_batch, random)
+        copies = shuffled_batches(np.arange(len(repeated)), steps, settings.support_batch, random)
+        batch_size = base_rows.shape[1] + copies.shape[1] + len(extra_images)
+        # Everything that the steps need goes to the device at once, so that no step waits.
+        draws = task.tensor(random.random((steps, batch_size, DRAWS), np.float32))
+        support_rows = task.tensor(repeated[copies])
+        labels = task.tensor(task.classes[repeated[copies]])
+        device_base_rows, device_copies = task.tensor(base_rows), task.tensor(copies)
 
-        resized = self.student.resized
-        images = resized(task.images[0])
-        further = resized(further) if len(further) else images[:0]
-        columns = map(
-            task.tensor,
-            (base_rows, repeated[copies], task.classes[repeated[copies]], copies, draws),
-        )
-        return settings.steps, (
-            (
-                torch.cat([resized(base), images[support], further]),
-                own_draws,
-                logits[rows],
-                labels,
-                own_copies,
-                *constants,
+        for step, base_images in enumerate(task.base.images.batches(base_rows)):
+            yield StudentBatch(
+                torch.cat([resized(base_images), support_images[support_rows[step]], extra_images]),
+                draws[step],
+                logits[device_base_rows[step]],
+                labels[step],
+                device_copies[step],
+                **(plan.mix_fields or {}),
             )
-            for base, rows, support, labels, own_copies, own_draws in zip(
-                task.base.images.batches(base_rows), *columns, strict=True
-            )
-        )
 
-    def forward(self, *batch: Tensor) -> Tensor:
-        images, draws, teacher_logits, labels, copies, *constants = batch
-        settings, base = self.settings.student, len(teacher_logits)
+    def forward(self, *tensors: Any) -> Tensor:
+        batch, settings = StudentBatch(*tensors), self.settings.student
+        base_count, pixels = len(batch.teacher_logits), self.student.pixels(batch.images)
         features = self.student(
-            augment(
-                self.student.pixels(images), draws, self.settings.augment, self.student.spec.size
-            )
+            augment(pixels, batch.draws, self.settings.augment, self.student.spec.size)
         )
-        logits = self.head(l2_normalize(features[: base + len(labels)]))
+        logits = self.head(l2_normalize(features[: base_count + len(batch.labels)]))
         return (
-            distillation(logits[:base], teacher_logits, settings.temperature)
-            + settings.support_weight * F.cross_entropy(logits[base:], labels)
-            + self.extra_loss(features[base:], copies, *constants)
+            distillation(logits[:base_count], batch.teacher_logits, settings.temperature)
+            + settings.support_weight * F.cross_entropy(logits[base_count:], batch.labels)
+            + self.extra_loss(features[base_count:], batch)
         )
 
     def rate(self, done: float) -> float:

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression on normalised features, as in RFS (Tian et al. 2020). Inductive."""
+"""Logistic regression on normalised features, as in RFS (Tian et al. 2020). Inductive."""
 
 from fslcli.engine.head import LinearHead, Transform, fit_logistic, l2_normalize
 from fslcli.engine.task import Task

@@ -4,13 +4,13 @@
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fslcli.engine.fine_tuning import Objective, early_modules, freeze, weight_layers
+from fslcli.engine.fine_tuning import Objective, Schedule, early_modules, freeze, weight_layers
 from fslcli.engine.head import LinearHead
 from fslcli.engine.task import Task
 from fslcli.methods import cosine
@@ -21,31 +21,41 @@ from fslcli.models.losses import firth_loss
 from fslcli.settings.methods import LpftSettings
 
 
+class SupportBatch(NamedTuple):
+    images: Tensor
+    """uint8 [image, side, side, 3]"""
+    labels: Tensor
+
+
 class Lpftfb(Objective):
     settings: LpftSettings
-    rate_setting = "ft.lr"
+    rate_setting, batch_setting = "ft.lr", "ft.batch"
 
     def __init__(self, student: Encoder, ways: int, settings: LpftSettings) -> None:
         super().__init__(student, ways, settings)
-        self.hidden = (
-            nn.Linear(student.dimension, student.dimension, bias=False)
-            if settings.lp.head == "mlp"
-            else None
-        )
+        self.hidden = None
+        if settings.lp.head == "mlp":
+            self.hidden = nn.Linear(student.dimension, student.dimension, bias=False)
         self.head = CosineLayer(student.dimension, ways)
         self.early = early_modules(student, settings.ft.frozen_share)
+        self.prefitted: dict[int, cosine.CosineProbe] = {}
 
     def optimizer(self) -> torch.optim.Optimizer:
         self.student.requires_grad_(False)
         for layer in weight_layers(self.student):
             layer.weight.requires_grad_(True)
         freeze(self.early)
-        trained = [each for each in self.parameters() if each.requires_grad]
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.SGD(trained, self.settings.ft.lr, self.settings.ft.momentum, fused=True)
 
-    def start(self, task: Task) -> tuple[int, Iterable[tuple[Tensor, ...]]]:
+    def prefit(self, episodes: Task) -> None:
+        probes = cosine.train(episodes, self.settings.lp)
+        self.prefitted = dict(zip(episodes.rng.episodes, probes.unbind(), strict=True))
+
+    def start(self, task: Task) -> Schedule:
         assert task.images is not None
-        probe, ft = cosine.train(task, self.settings.lp), self.settings.ft
+        probe = self.prefitted.get(task.rng.episodes[0]) or cosine.train(task, self.settings.lp)
+        ft = self.settings.ft
         self.head.direction.copy_(probe.direction[0])
         self.head.gain.copy_(probe.gain[0])
         if self.hidden and probe.hidden is not None:
@@ -58,12 +68,14 @@ class Lpftfb(Objective):
             task.rng.generator("fine-tuning").random((ft.epochs, len(labels))).argsort(1)
         )
         batches = (
-            (images[rows], labels[rows]) for order in orders for rows in order.split(ft.batch)
+            SupportBatch(images[rows], labels[rows])
+            for order in orders
+            for rows in order.split(ft.batch)
         )
-        return ft.epochs * math.ceil(len(labels) / ft.batch), batches
+        return Schedule(ft.epochs * math.ceil(len(labels) / ft.batch), batches)
 
-    def forward(self, *batch: Tensor) -> Tensor:
-        images, labels = batch
+    def forward(self, *batch: Any) -> Tensor:
+        images, labels = SupportBatch(*batch)
         features = self.student(self.student.clean(images))
         logits = self.head(self.hidden(features).relu() if self.hidden else features)
         return firth_loss(logits, labels, self.settings.ft.firth)

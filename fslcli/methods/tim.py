@@ -1,4 +1,7 @@
-"""TIM-GD (Boudiaf et al. 2020): raise the mutual information of the queries and their predictions. Transductive."""
+"""TIM-GD (Boudiaf et al. 2020). Transductive.
+
+It moves the class prototypes to raise the mutual information of the queries and their predictions.
+"""
 
 import torch
 from torch import Tensor
@@ -27,35 +30,41 @@ def fit(task: Task, settings: TimSettings) -> LinearHead:
 
 
 def _descend(prototypes: Tensor, samples: Tensor, one_hot: Tensor, settings: TimSettings) -> None:
-    """Adam with hand-written gradients, in place. Logits are [episode, class, sample], with the support first."""
-    shots = one_hot.shape[1]
-    queries = samples.shape[1] - shots
-    first, second, steps = (
-        torch.zeros_like(prototypes),
-        torch.zeros_like(prototypes),
-        prototypes.new_zeros(()),
-    )
+    """Adam with hand-derived gradients, on `prototypes` [episode, class, feature] in place.
+
+    `samples` [episode, sample, feature] holds the S support samples, then the Q queries. With
+    logits z = T (w . x - |w|^2 / 2), p = softmax(z), and m the queries' mean p, the loss is
+
+        L = a CE(support) - b H(m) + c mean H(p),
+
+    where a, b and c are the support, marginal and conditional weights. Then
+
+        dL/dz = a (p - y) / S           for a support sample,
+        dL/dz = p (u - p . u) / Q       for a query, where u = b log m - c log p,
+        dL/dw = T sum over the samples of dL/dz (x - w).
+    """
+    support_count, temperature = one_hot.shape[1], settings.temperature
+    query_count = samples.shape[1] - support_count
+    first_moment, second_moment = torch.zeros_like(prototypes), torch.zeros_like(prototypes)
+    steps = prototypes.new_zeros(())
     for _ in range(settings.steps):
-        halved = torch.linalg.vecdot(prototypes, prototypes)[..., None]
-        scores = torch.baddbmm(
-            halved,
-            prototypes,
-            samples.mT,
-            beta=-settings.temperature / 2,
-            alpha=settings.temperature,
+        squared_norms = torch.linalg.vecdot(prototypes, prototypes)[..., None]
+        logits = torch.baddbmm(
+            squared_norms, prototypes, samples.mT, beta=-temperature / 2, alpha=temperature
         )
-        errors = scores.softmax(1)
-        query = errors[..., shots:]
-        marginal = query.mean(2, keepdim=True).add_(1e-12).log_()
-        pull = (settings.marginal_weight * marginal).sub(
+        errors = logits.softmax(1)  # [episode, class, sample]. It starts as p and becomes dL/dz.
+        query = errors[..., support_count:]
+        log_marginal = query.mean(2, keepdim=True).add_(1e-12).log_()
+        u = (settings.marginal_weight * log_marginal).sub(
             (query + 1e-12).log_(), alpha=settings.conditional_weight
         )
-        query *= pull.sub_((query * pull).sum(1, keepdim=True)).div_(queries)
-        errors[..., :shots].sub_(one_hot).mul_(settings.support_weight / shots)
+        query *= u.sub_((query * u).sum(1, keepdim=True)).div_(query_count)
+        errors[..., :support_count].sub_(one_hot).mul_(settings.support_weight / support_count)
         gradient = (errors.sum(2, keepdim=True) * prototypes).baddbmm_(
-            errors, samples, beta=-settings.temperature, alpha=settings.temperature
+            errors, samples, beta=-temperature, alpha=temperature
         )
         # fmt: off
-        adam([prototypes], [gradient], [first], [second], [], [steps], fused=True, amsgrad=False, beta1=0.9,
-             beta2=0.999, lr=settings.lr, weight_decay=0.0, eps=1e-8, maximize=False)
+        adam([prototypes], [gradient], [first_moment], [second_moment], [], [steps], fused=True,
+             amsgrad=False, beta1=0.9, beta2=0.999, lr=settings.lr, weight_decay=0.0, eps=1e-8,
+             maximize=False)
         # fmt: on

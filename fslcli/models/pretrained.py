@@ -56,7 +56,7 @@ def _can_resize(registry_name: str, trained_size: int, size: int) -> bool:
     try:
         with torch.device("meta"):
             trained = timm.create_model(
-                registry_name, **_size_argument(registry_name, trained_size)
+                registry_name, num_classes=0, **_size_argument(registry_name, trained_size)
             )
             resized = timm.create_model(
                 registry_name,

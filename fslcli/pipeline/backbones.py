@@ -1,6 +1,7 @@
 """Backbone files: pretrained here, or taken from timm."""
 
 import hashlib
+import shutil
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,8 +15,9 @@ from fslcli.pipeline.run import Run
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import note, progress
 from fslcli.settings.base import values_of
-from fslcli.settings.pretraining import PretrainSettings
+from fslcli.settings.pretraining import LATER_PHASE_SETTINGS, PretrainSettings
 from fslcli.store.atomic import replacing
+from fslcli.store.cache import Entry
 from fslcli.store.file import digest
 from fslcli.store.info import BackboneInfo
 from fslcli.store.kinds import BackboneFile, ImagesFile
@@ -25,7 +27,7 @@ from fslcli.store.writing import Content, in_group
 if TYPE_CHECKING:
     from fslcli.recipes.loop import Training
 
-SECONDS_BETWEEN_SAVES = 30.0
+CHECKPOINT, SECONDS_BETWEEN_SAVES = "training.pt", 30.0
 CUSTOM_PREFIXES = ("hf-hub:", "local-dir:")
 """timm's names for weights in a Hugging Face repository and in a folder."""
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".tar")
@@ -100,8 +102,16 @@ def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) 
             "Evaluate on it with `fsl adapt --dataset`."
         )
 
+    label = f"{images.info.dataset}-{settings.backbone.name}-{settings.recipe}-{settings.epochs}ep"
+    entry = run.entry(BackboneFile, label, values_of(settings), {"images": images})
+    first_phase = _first_phase_folder(run, entry)
+
     def make(scratch: Path) -> Content:
-        training = _train(run, scratch / "training.pt", images, settings)
+        if run.force and distributed.is_main():
+            shutil.rmtree(first_phase, ignore_errors=True)
+        training = _train(run, images, settings, scratch / CHECKPOINT, first_phase / CHECKPOINT)
+        if distributed.is_main():
+            shutil.rmtree(first_phase, ignore_errors=True)
         curve = {
             name: np.array([epoch[name] for epoch in training.curve]) for name in training.curve[-1]
         }
@@ -118,15 +128,30 @@ def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) 
             arrays, info, training.runtime.provenance() | {"processes": distributed.world_size()}
         )
 
-    label = f"{images.info.dataset}-{settings.backbone.name}-{settings.recipe}-{settings.epochs}ep"
-    return run.get_or_make(
-        run.entry(BackboneFile, label, values_of(settings), {"images": images}), make
-    )
+    return run.get_or_make(entry, make)
+
+
+def _first_phase_folder(run: Run, entry: Entry[BackboneFile]) -> Path:
+    """Where the end of the first phase is saved, for all runs that differ only after it.
+
+    A run that exhausts memory in its second phase can thus go on with a smaller batch.
+    """
+    shared = {
+        key: value for key, value in entry.settings.items() if key not in LATER_PHASE_SETTINGS
+    }
+    return run.workspace.scratch(run.entry(BackboneFile, "", shared, entry.inputs, "phase").series)
+
+
+def _save(training: "Training", checkpoint: Path) -> None:
+    if distributed.is_main():
+        with replacing(checkpoint) as draft, draft.open("wb") as file:
+            training.save(file)
 
 
 def _train(
-    run: Run, checkpoint: Path, images: ImagesFile, settings: PretrainSettings
+    run: Run, images: ImagesFile, settings: PretrainSettings, latest: Path, first_phase: Path
 ) -> "Training":
+    """`latest` and `first_phase` are checkpoints, which are resumed from and written."""
     from fslcli.data.bank import ImageBank
     from fslcli.recipes.loop import Training
     from fslcli.recipes.validation import Validation
@@ -142,17 +167,20 @@ def _train(
     with runtime.seeded(settings.seed):
         bank = ImageBank(images.map("base/images"), runtime.device)
         training = Training(settings, bank, images.read("base/labels"), runtime)
-        if distributed.broadcast(checkpoint.exists()):
-            training.load(checkpoint)
+        # Machines may mount the workspace at different paths, so only the choice is shared.
+        has_latest, has_first_phase = distributed.broadcast((latest.exists(), first_phase.exists()))
+        if has_latest or has_first_phase:
+            training.load(latest if has_latest else first_phase)
             note(f"Resuming in epoch {training.epoch + 1}, after step {training.step}.")
         saved_at = time.monotonic()
         total, done = training.images_before(training.epochs), training.images_seen
         with progress("Pretraining", total, "image", done, training.cost_of_first) as advance:
             for count in training.run(validation or (lambda encoder: {})):
                 advance(count, _status(training))
-                if distributed.is_main() and time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
-                    with replacing(checkpoint) as draft, draft.open("wb") as file:
-                        training.save(file)
+                if training.ends_first_phase:
+                    _save(training, first_phase)
+                if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
+                    _save(training, latest)
                     saved_at = time.monotonic()
     return training
 

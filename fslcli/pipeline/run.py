@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from fslcli.errors import UserError, unknown
 from fslcli.runtime import distributed
+from fslcli.runtime.progress import note
 from fslcli.store import cache, writing
 from fslcli.store.atomic import replacing
 from fslcli.store.cache import Entry, Make
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 PathLike = str | Path
 HDF5_SUFFIXES = ("", ".h5", ".hdf5", ".hdf")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
-REVISIONS = {"images": 1, "backbone": 1, "features": 2, "labels": 1, "results": 1, "classifier": 1}
+REVISIONS = {"images": 1, "backbone": 1, "features": 2, "labels": 1, "results": 1, "classifier": 2}
 """Raise a kind's number when the code gives other content for the same inputs.
 
 No cached file of that kind is then reused. A change to one method raises its own `revision`.
@@ -46,6 +47,8 @@ class Run:
     force: bool = False
     device: str = "auto"
     precision: str = "auto"
+    _announced: set[str] = field(default_factory=set, compare=False, repr=False)
+    """What was said about the device. Copies of this run share it, so a command says it once."""
 
     @classmethod
     def of(cls, **options: Unpack[RunOptions]) -> "Run":
@@ -72,9 +75,16 @@ class Run:
         return self.device.partition(":")[0], self.precision
 
     def runtime(self) -> "Runtime":
-        from fslcli.runtime.device import choose_runtime
+        from fslcli.runtime.device import choose_runtime, why_no_gpu
 
-        return choose_runtime(self.device, self.precision)
+        runtime = choose_runtime(self.device, self.precision)
+        if str(runtime) not in self._announced:
+            self._announced.add(str(runtime))
+            processes = distributed.world_size()
+            note(f"Running on {runtime}" + (f", {processes} processes." if processes > 1 else "."))
+            if self.device == "auto" and not runtime.cuda and (reason := why_no_gpu()):
+                note(f"The GPU is not used: {reason}")
+        return runtime
 
     def entry(
         self,

@@ -1,7 +1,7 @@
 """Cross-entropy on the base classes: RFS (Tian et al. 2020), and Eq. 1 of FeLMi.
 
-With `turn_share`, some images are turned, and a class has a label for each quarter turn. That teaches what the turn
-losses of `skd` and `s2m2` do, without four passes an image.
+With `turn_share`, some images are rotated, and a class has a label for each quarter turn. That
+teaches what the rotation losses of `skd` and `s2m2` do, without four passes an image.
 """
 
 import torch
@@ -20,16 +20,15 @@ class CrossEntropy(Recipe):
             encoder.dimension, 4 * classes if settings.turn_share else classes
         )
 
-    def turns(self, batch: Batch) -> Tensor:
-        return (batch.draws[:, 0] < self.settings.turn_share) * (1 + (3 * batch.draws[:, 1]).long())
-
     def predict(self, batch: Batch) -> Outputs:
-        pixels, count = batch.pixels, len(batch.pixels)
-        if self.settings.turn_share:
-            pixels = quarter_turns(pixels)[
-                count * self.turns(batch) + torch.arange(count, device=pixels.device)
-            ]
-        return {"classes": self.classifier(self.encoder(pixels))}
+        if not self.settings.turn_share:
+            return {"classes": self.classifier(self.encoder(batch.pixels)), "labels": batch.labels}
+        is_rotated = batch.draws[:, 0] < self.settings.turn_share
+        turns = torch.where(is_rotated, 1 + (3 * batch.draws[:, 1]).long(), 0)
+        count = len(turns)
+        rows = count * turns + torch.arange(count, device=turns.device)
+        logits = self.classifier(self.encoder(quarter_turns(batch.pixels)[rows]))
+        return {"classes": logits, "labels": batch.labels + self.classes * turns}
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        return self.class_loss(outputs["classes"], batch.labels + self.classes * self.turns(batch))
+        return self.class_loss(outputs["classes"], outputs["labels"])

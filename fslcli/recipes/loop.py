@@ -1,4 +1,7 @@
-"""The one training loop. Step s of epoch e depends only on the state before it, the seed, e and s."""
+"""The pretraining loop of every recipe.
+
+A step depends only on the state before it, the seed and its own position, so a run resumes exactly.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,9 +20,10 @@ from fslcli.errors import UserError
 from fslcli.models.encoder import Encoder
 from fslcli.recipes import RECIPES
 from fslcli.recipes.muon import Muon
-from fslcli.recipes.recipe import Batch, Recipe
+from fslcli.recipes.recipe import Batch, Phase, Recipe
 from fslcli.runtime import distributed
 from fslcli.runtime.device import Runtime
+from fslcli.runtime.memory import advise_if_out_of_memory
 from fslcli.runtime.train_step import TrainStep
 from fslcli.settings.pretraining import PretrainSettings
 
@@ -52,9 +56,8 @@ class PretrainLoss(nn.Module):
         outputs = self.recipe.predict(batch)
         loss = self.recipe.loss(outputs, batch)
         if self.teacher:
-            loss = loss.lerp(
-                self.recipe.imitation(outputs, self.teacher.predict(batch)), settings.distill.weight
-            )
+            distilled = self.recipe.distillation_loss(outputs, self.teacher.predict(batch))
+            loss = loss.lerp(distilled, settings.distill.weight)
         return loss
 
 
@@ -73,16 +76,25 @@ class Training:
     def encoder(self) -> Encoder:
         return self.pretrain_loss.recipe.encoder
 
+    def phase_of(self, epoch: int) -> Phase:
+        """Epochs are counted over all generations."""
+        return RECIPES[self.settings.recipe].phase(self.settings, epoch % self.settings.epochs)
+
+    @property
+    def ends_first_phase(self) -> bool:
+        """Whether the next step is the first that a later phase's settings affect."""
+        is_in_first = self.generation == self.phase == 0 and 0 < self.epoch < self.settings.epochs
+        return is_in_first and self.phase_of(self.epoch).number > 0
+
     def shape_of(self, epoch: int) -> tuple[int, int]:
         """An epoch's number of steps, and its batch size over all processes."""
         count = min(self.settings.epoch_images or len(self.images), len(self.images))
-        batch = min(
-            RECIPES[self.settings.recipe].phase(self.settings, epoch % self.settings.epochs)[1],
-            count,
-        )
+        batch_setting = self.phase_of(epoch).batch_setting
+        batch = min(getattr(self.settings, batch_setting), count)
         if batch < 2 * distributed.world_size():
             raise UserError(
-                f"A batch of {batch} images is too small for {distributed.world_size()} processes. Raise batch."
+                f"A batch of {batch} images is too small for {distributed.world_size()} "
+                f"processes. Raise {batch_setting}."
             )
         batch -= batch % distributed.world_size()
         return count // batch, batch
@@ -96,48 +108,67 @@ class Training:
         return self.images_before(self.epoch) + self.step * self.shape_of(self.epoch)[1]
 
     def cost_of_first(self, images: float) -> float:
-        """The cost of the run's first images, in full-size images. One of half the side costs a third."""
+        """The cost of the run's first images, in full-size ones. A half-size image is a third."""
         generations, rest = divmod(images, self.images_per_generation)
         half_size = self.settings.half_size_share * self.images_per_generation
         return images - 2 / 3 * (generations * half_size + min(rest, half_size))
 
     def run(self, validate: Callable[[Encoder], dict[str, float]]) -> Iterator[int]:
-        """Train to the end, yielding each step's number of images. The state may be saved at any yield."""
+        """Train to the end. The state may be saved at any yield.
+
+        It yields each step's number of images, and 0 after each epoch.
+        """
         while self.epoch < self.epochs:
             generation, epoch = divmod(self.epoch, self.settings.epochs)
             if generation != self.generation:
                 self._start_generation(generation, self.pretrain_loss.recipe)
-            if (phase := self.pretrain_loss.recipe.phase(self.settings, epoch)[0]) != self.phase:
-                self._start_phase(phase)
-            yield from self._run_epoch(epoch)
+            phase = self.phase_of(epoch)
+            if phase.number != self.phase:
+                self._start_phase(phase.number)
+            with advise_if_out_of_memory(self._memory_advice(phase)):
+                yield from self._run_epoch(epoch)
 
             loss = distributed.all_gather(self.train_step.loss_sum[None]).mean().item() / self.step
             if not math.isfinite(loss) or loss > DIVERGED_LOSS:
                 raise UserError(
-                    f"The loss diverged in epoch {self.epoch + 1} ({loss:.3g}). Lower the setting lr."
+                    f"The loss diverged in epoch {self.epoch + 1} ({loss:.3g}). "
+                    "Lower the setting lr."
                 )
             self.train_step.loss_sum.zero_()
             scores = validate(self.encoder.eval())
             self.encoder.train()
+            # Only the main process validates, which can outlast the time limit on a step.
+            distributed.barrier()
             self.curve.append({"generation": generation, "loss": loss, **scores})
             self.epoch, self.step = self.epoch + 1, 0
             yield 0
+
+    def _memory_advice(self, phase: Phase) -> str:
+        name, value = phase.batch_setting, getattr(self.settings, phase.batch_setting)
+        advice = (
+            f"Lower {name} from {value}, as with --set {name}={value // 2}. That changes the "
+            "result, so fsl does not do it by itself. Or share each batch among more GPUs with "
+            "torchrun."
+        )
+        if phase.number and self.epoch and not self.generation:
+            advice += " The epochs of the first phase are kept either way."
+        return advice
 
     def _run_epoch(self, epoch: int) -> Iterator[int]:
         settings, recipe, device = self.settings, self.pretrain_loss.recipe, self.runtime.device
         rng = EpisodeRng(settings.seed, range(self.epoch, self.epoch + 1))
         steps, batch = self.shape_of(self.epoch)
-        own = np.s_[self.step :, distributed.rank() :: distributed.world_size()]
+        # The steps still to take, and this process's share of each batch.
+        share = np.s_[self.step :, distributed.rank() :: distributed.world_size()]
         random = rng.generator("batches")
-        rows = (
-            random.permutation(len(self.images))[: steps * batch].reshape(steps, batch)[own].copy()
-        )
-        draws = random.random((steps, batch, DRAWS + recipe.draws), np.float32)[own].copy()
+        order = random.permutation(len(self.images))[: steps * batch]
+        rows = order.reshape(steps, batch)[share].copy()
+        draws = random.random((steps, batch, DRAWS + recipe.draws), np.float32)[share].copy()
         variants = [recipe.variant(self.phase, random) for _ in range(steps)]
         seeds = random.integers(2**62, size=steps) + distributed.rank()
 
         columns = (
-            torch.as_tensor(each, device=device) for each in (self.labels[rows], rows, draws)
+            torch.as_tensor(array, device=device) for array in (self.labels[rows], rows, draws)
         )
         for tensors in zip(self.images.batches(rows), *columns, strict=True):
             done = (epoch + self.step / steps) / settings.epochs
@@ -158,49 +189,42 @@ class Training:
         )
 
     def _start_generation(self, generation: int, teacher: Recipe | None) -> None:
-        self.generation, self.pretrain_loss = (
-            generation,
-            PretrainLoss(self._new_recipe(generation), teacher),
-        )
+        self.generation = generation
+        self.pretrain_loss = PretrainLoss(self._new_recipe(generation), teacher)
         self.loss: Callable[..., Tensor] = self.pretrain_loss
         if distributed.world_size() > 1:
+            distributed.barrier()  # One process may have needed much longer to load its images.
             group = distributed.tensor_group(self.runtime.device.type)
             self.loss = nn.parallel.DistributedDataParallel(self.pretrain_loss, process_group=group)
         self._start_phase(0)
 
     def _start_phase(self, phase: int) -> None:
-        settings, parameters = self.settings, list(self.pretrain_loss.recipe.parameters())
+        settings, recipe = self.settings, self.pretrain_loss.recipe
+        parameters = [parameter for parameter in recipe.parameters() if parameter.requires_grad]
+        graphs = self.runtime.replays_graphs and distributed.world_size() == 1
         optimizers: list[torch.optim.Optimizer] = []
         if settings.optimizer == "muon":
-            optimizers.append(
-                Muon([each for each in parameters if each.ndim == 4], settings.muon_lr)
-            )
-            parameters = [each for each in parameters if each.ndim != 4]
+            filters = [parameter for parameter in parameters if parameter.ndim == 4]
+            optimizers.append(Muon(filters, settings.muon_lr))
+            parameters = [parameter for parameter in parameters if parameter.ndim != 4]
         common: dict[str, Any] = {
             "lr": settings.lr,
             "weight_decay": settings.weight_decay,
             "fused": True,
         }
         if settings.optimizer == "adam":
-            optimizers.append(torch.optim.Adam(parameters, capturable=self.runtime.cuda, **common))
+            optimizers.append(torch.optim.Adam(parameters, capturable=graphs, **common))
         else:
             nesterov = settings.nesterov and settings.momentum > 0
             optimizers.append(
                 torch.optim.SGD(parameters, momentum=settings.momentum, nesterov=nesterov, **common)
             )
-        self.phase, self.train_step = (
-            phase,
-            TrainStep(self.loss, optimizers, self.runtime, graphs=distributed.world_size() == 1),
-        )
+        self.phase, self.train_step = phase, TrainStep(self.loss, optimizers, self.runtime, graphs)
 
     def _tensors(self) -> dict[str, Tensor]:
         """Unlike a state_dict, this has the buffers that a backbone file leaves out."""
-        return {
-            name: each.detach()
-            for name, each in chain(
-                self.pretrain_loss.named_parameters(), self.pretrain_loss.named_buffers()
-            )
-        }
+        named = chain(self.pretrain_loss.named_parameters(), self.pretrain_loss.named_buffers())
+        return {name: tensor.detach() for name, tensor in named}
 
     def save(self, file: IO[bytes]) -> None:
         torch.save(self.state_dict(), file)

@@ -1,6 +1,6 @@
-"""Muon (Jordan et al. 2024) for convolutions: momentum, made roughly orthogonal, on filters of fixed norm.
+"""Muon (Jordan et al. 2024) for convolutions: orthogonalised momentum, on filters of fixed norm.
 
-torch.optim.Muon takes only matrices, and works in bfloat16, which is slow on processors that lack it.
+torch.optim.Muon takes only matrices, and works in bfloat16, which is slow on CPUs that lack it.
 """
 
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    # GradScaler then sets `grad_scale` and `found_inf` for the step, and does not wait for the device.
+    # GradScaler then passes `grad_scale` and `found_inf` as tensors, without waiting for them.
     _step_supports_amp_scaling = True
 
     def __init__(self, filters: Iterable[Tensor], lr: float) -> None:
@@ -40,12 +40,12 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             rate = group["lr"] if overflow is None else group["lr"] * (overflow == 0)
             for weight in group["params"]:
-                gradient = (
-                    weight.grad
-                    if overflow is None
-                    else torch.where(overflow > 0, 0, weight.grad / scale)
-                )
+                gradient = weight.grad
+                if overflow is not None:
+                    gradient = torch.where(overflow > 0, 0, gradient / scale)
                 momentum = self.state[weight]["momentum_buffer"].mul_(MOMENTUM).add_(gradient)
-                ahead = gradient.add(momentum, alpha=MOMENTUM).permute(0, 2, 3, 1)
-                update = orthogonalise(ahead.flatten(1)).reshape(ahead.shape).permute(0, 3, 1, 2)
+                nesterov = gradient.add(momentum, alpha=MOMENTUM).permute(0, 2, 3, 1)
+                update = (
+                    orthogonalise(nesterov.flatten(1)).reshape(nesterov.shape).permute(0, 3, 1, 2)
+                )
                 weight.mul_(len(weight) ** 0.5 / weight.norm()).addcmul_(update, rate, value=-1)

@@ -1,7 +1,7 @@
 """What the training loop asks of a recipe."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ class Batch:
     """Which form the step takes, as `Recipe.variant` chose."""
 
 
+class Phase(NamedTuple):
+    """A stretch of epochs with its own optimiser state and batch size."""
+
+    number: int
+    batch_setting: str
+    """The name of the setting that holds its batch size."""
+
+
 class Recipe(nn.Module):
     """The heads and the loss of one way to pretrain. No method may wait for the device."""
 
@@ -38,9 +46,8 @@ class Recipe(nn.Module):
         self.encoder, self.settings = encoder, settings
 
     @staticmethod
-    def phase(settings: Any, epoch: int) -> tuple[int, int]:
-        """The phase that an epoch belongs to, and its batch size. Each phase has a fresh optimiser."""
-        return 0, settings.batch
+    def phase(settings: Any, epoch: int) -> Phase:
+        return Phase(0, "batch")
 
     def variant(self, phase: int, random: np.random.Generator) -> int:
         """A choice that changes the step's operations, so that it must be made on the host."""
@@ -53,8 +60,8 @@ class Recipe(nn.Module):
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         raise NotImplementedError
 
-    def imitation(self, outputs: Outputs, teacher: Outputs) -> Tensor:
-        """The loss for differing from the generation before."""
+    def distillation_loss(self, outputs: Outputs, teacher: Outputs) -> Tensor:
+        """The distillation loss. `teacher` holds the previous generation's outputs."""
         return distillation(
             outputs["classes"], teacher["classes"], self.settings.distill.temperature
         )

@@ -1,4 +1,7 @@
-"""S2M2 (Mangla et al. 2020), behind LP-FT-FB's figures: quarter turns, then manifold mixup as well."""
+"""S2M2 (Mangla et al. 2020), which LP-FT-FB's backbones are trained with.
+
+The first phase also predicts each image's rotation. The second adds manifold mixup.
+"""
 
 from typing import cast
 
@@ -10,7 +13,7 @@ from torch import Tensor, nn
 from fslcli.models.encoder import Encoder
 from fslcli.models.heads import CosineLayer
 from fslcli.models.staged import StagedNetwork
-from fslcli.recipes.recipe import Batch, Outputs, Recipe, quarter_turns, view_numbers
+from fslcli.recipes.recipe import Batch, Outputs, Phase, Recipe, quarter_turns, view_numbers
 from fslcli.settings.pretraining import S2m2Settings
 
 NO_MIXUP = -1
@@ -31,15 +34,15 @@ class S2m2(Recipe):
         return cast(StagedNetwork, self.encoder.network)
 
     @staticmethod
-    def phase(settings: S2m2Settings, epoch: int) -> tuple[int, int]:
+    def phase(settings: S2m2Settings, epoch: int) -> Phase:
         mixing = epoch >= round(settings.epochs * (1 - settings.mixup_share))
-        return (1, settings.mixup_batch) if mixing else (0, settings.batch)
+        return Phase(1, "mixup_batch") if mixing else Phase(0, "batch")
 
     def variant(self, phase: int, random: np.random.Generator) -> int:
         return int(random.integers(len(self.network.stages()) + 1)) if phase else NO_MIXUP
 
     def predict(self, batch: Batch) -> Outputs:
-        features = self.encoder(quarter_turns(batch.pixels[: _turned(batch)]))
+        features = self.encoder(quarter_turns(batch.pixels[: _rotated_count(batch)]))
         outputs = {"classes": self.classifier(features), "turns": self.turn_classifier(features)}
         if batch.variant != NO_MIXUP:
             stages, maps = self.network.stages(), self.encoder.normalise(batch.pixels)
@@ -57,21 +60,24 @@ class S2m2(Recipe):
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         turn_loss = F.cross_entropy(outputs["turns"], view_numbers(4, outputs["turns"]))
-        loss = (self.class_loss(outputs["classes"], batch.labels[: _turned(batch)]) + turn_loss) / 2
+        loss = (
+            self.class_loss(outputs["classes"], batch.labels[: _rotated_count(batch)]) + turn_loss
+        ) / 2
         if batch.variant == NO_MIXUP:
             return loss
-        own, partner = (
+        image_loss, partner_loss = (
             self.class_loss(outputs["mixed"], labels)
             for labels in (batch.labels, batch.labels.roll(1))
         )
-        return loss + torch.lerp(partner, own, _mix_share(batch))
+        return loss + torch.lerp(partner_loss, image_loss, _mix_share(batch))
 
 
-def _turned(batch: Batch) -> int:
+def _rotated_count(batch: Batch) -> int:
+    """How many of the batch's images are shown in all four rotations."""
     return len(batch.labels) if batch.variant == NO_MIXUP else max(1, len(batch.labels) // 4)
 
 
 def _mix_share(batch: Batch) -> Tensor:
-    """The middle one of three uniform numbers is Beta(2, 2)."""
+    """A draw from Beta(2, 2), as the median of three uniform numbers."""
     draws = batch.draws[0]
     return draws.sum() - draws.amax() - draws.amin()

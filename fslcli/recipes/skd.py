@@ -1,4 +1,7 @@
-"""SKD's generation 0 (Rajasegaran et al. 2020): classify all four quarter turns, and tell the turn from the logits."""
+"""SKD's generation 0 (Rajasegaran et al. 2020).
+
+It classifies all four rotations of an image, and predicts the rotation from the class logits.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,5 +1,9 @@
 """Where the work runs, and in which precision."""
 
+import os
+import re
+import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -24,13 +28,24 @@ class Runtime:
     def cuda(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def replays_graphs(self) -> bool:
+        return self.cuda and self.graphs
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        if not self.cuda:
+            return f"the CPU in {self.precision}"
+        without_graphs = "" if self.graphs else ", without CUDA graphs"
+        name = torch.cuda.get_device_name(self.device)
+        return f"{self.device} ({name}) in {self.precision}{without_graphs}"
+
     def provenance(self) -> dict[str, str]:
         name = torch.cuda.get_device_name(self.device) if self.cuda else self.device.type
-        return {
-            "device": name,
-            "precision": str(self.dtype).removeprefix("torch."),
-            "torch": str(torch.__version__),
-        }
+        return {"device": name, "precision": self.precision, "torch": str(torch.__version__)}
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.dtype == torch.float32:
@@ -53,24 +68,62 @@ class Runtime:
 
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    chosen = torch.device(device)
-    if chosen.type == "cuda":
-        chosen = torch.device(
-            "cuda", distributed.local_rank() if chosen.index is None else chosen.index
-        )
-        if chosen.index >= torch.cuda.device_count():
-            raise UserError(
-                f"There is no {chosen}: torch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
-            )
-        torch.cuda.set_device(chosen)
-        torch.backends.cudnn.benchmark = True
-        # cuDNN would otherwise round float32 inputs to TF32's ten bits.
-        torch.backends.cudnn.allow_tf32 = False
-        fastest = (
-            "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-        )
+        device = "cpu" if _cuda_problem(_gpu("cuda")) else "cuda"
+    if device == "cpu":
+        has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        chosen, fastest = torch.device("cpu"), "bfloat16" if has_bfloat16 else "float32"
     else:
-        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        fastest = "bfloat16" if native else "float32"
-    return Runtime(chosen, DTYPES[fastest if precision == "auto" else precision])
+        chosen = _gpu(device)
+        _set_up_gpu(chosen)
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        fastest = "bfloat16" if has_bfloat16 else "float16"
+    graphs = os.environ.get("FSL_CUDA_GRAPHS") != "0"
+    return Runtime(chosen, DTYPES[fastest if precision == "auto" else precision], graphs)
+
+
+def why_no_gpu() -> str | None:
+    """Why `auto` takes the CPU on a machine that has an NVIDIA driver."""
+    return _cuda_problem(_gpu("cuda")) if shutil.which("nvidia-smi") else None
+
+
+def _gpu(name: str) -> torch.device:
+    index = torch.device(name).index
+    return torch.device("cuda", distributed.local_rank() if index is None else index)
+
+
+def _set_up_gpu(device: torch.device) -> None:
+    if problem := _cuda_problem(device):
+        raise UserError(f"{device} cannot be used: {problem} To do without it, use --device cpu.")
+    if device.index >= (count := torch.cuda.device_count()):
+        raise UserError(f"There is no {device}: torch sees {count} GPUs. Use --device cpu.")
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = True
+    # TF32 rounds float32 inputs to ten bits, too few for the probes' solvers. cuDNN uses it by
+    # default, and NVIDIA's containers turn it on for matrix products too.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def _cuda_problem(device: torch.device) -> str | None:
+    """A sentence on why torch cannot run on this GPU, or None."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA."
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        is_available = torch.cuda.is_available()  # It gives its reason as a warning.
+    if not is_available:
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+            return f"CUDA_VISIBLE_DEVICES is '{visible}', which hides every GPU."
+        if caught:
+            return str(caught[0].message).partition(" (Triggered internally")[0]
+        return f"torch, built for CUDA {torch.version.cuda}, finds no GPU with a driver for that."
+    if device.index >= torch.cuda.device_count() or torch.version.hip:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    built_for = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list()]
+    if 10 * major + minor < min(built_for, default=0):
+        return (
+            f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and "
+            f"torch {torch.__version__} needs {min(built_for) / 10} or more. Install a torch "
+            "that was built for an older CUDA."
+        )
+    return None

@@ -2,18 +2,24 @@
 
 import atexit
 import os
+import sys
 from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
 
+WAIT_TIMEOUT = timedelta(days=7)
+"""For `barrier` and `broadcast`: the main process may be converting a data set or validating."""
+STEP_TIMEOUT = timedelta(minutes=10)
+"""For gradients and other tensors of a step. No process may do long work alone before one."""
+
 
 def _from_torchrun(name: str, alone: int) -> int:
-    # Clusters also set RANK and WORLD_SIZE for jobs that are not a team; only torchrun sets the run id.
+    # Clusters set RANK and WORLD_SIZE for independent jobs too. Only torchrun sets the run id.
     return int(os.environ[name]) if "TORCHELASTIC_RUN_ID" in os.environ else alone
 
 
@@ -38,20 +44,38 @@ def init_process_group() -> Any:
     """`torch.distributed`, with the default group on gloo."""
     import torch.distributed as distributed
 
-    # Followers wait here while the leader converts a data set or waits for another command's lock.
-    distributed.init_process_group("gloo", timeout=timedelta(days=7))
-    atexit.register(distributed.destroy_process_group)
+    distributed.init_process_group("gloo", timeout=WAIT_TIMEOUT)
+    atexit.register(_shut_down, distributed)
     return distributed
+
+
+def _shut_down(distributed: Any) -> None:
+    if hasattr(sys, "last_value"):  # Python sets this when an exception ends the program.
+        exit_with_error(1)
+    distributed.destroy_process_group()
+
+
+def exit_with_error(code: int) -> NoReturn:
+    """End this process, so that torchrun ends the others.
+
+    An orderly shutdown of NCCL can wait for processes that are waiting for this one.
+    """
+    if world_size() == 1:
+        sys.exit(code)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 @cache
 def tensor_group(device_type: str) -> Any:
     """The group that carries tensors of this kind of device."""
-    return init_process_group().new_group(backend="nccl" if device_type == "cuda" else "gloo")
+    backend = "nccl" if device_type == "cuda" else "gloo"
+    return init_process_group().new_group(backend=backend, timeout=STEP_TIMEOUT)
 
 
 def broadcast(value: T) -> T:
-    """The leader's value, in every process."""
+    """The main process's value, in every process."""
     if world_size() == 1:
         return value
     box = [value]

@@ -2,14 +2,19 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fslcli.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse freed blocks. By default it maps each large tensor anew, and every step pays the page faults.
+    """Have glibc reuse freed blocks.
 
-    This changes the whole process, so the command line does it and the Python API leaves it to the caller.
+    By default it maps each large tensor anew, and every step pays the page faults. This changes
+    the whole process, so the command line does it and the Python API leaves it to the caller.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -25,3 +30,14 @@ def is_out_of_memory(error: BaseException) -> bool:
         or type(error).__name__ == "OutOfMemoryError"
         or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
     )
+
+
+@contextmanager
+def advise_if_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn exhausted memory into a UserError. `advice` names the setting to lower."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(f"Out of memory. {advice}") from error

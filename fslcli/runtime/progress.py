@@ -29,9 +29,10 @@ def progress(
     done: int = 0,
     effort: Callable[[float], float] = float,
 ) -> Iterator[Advance]:
-    """A bar on a terminal, and a plain line now and then elsewhere. `done` counts work from an earlier run.
+    """Show a progress bar on a terminal, and elsewhere print a line now and then.
 
-    Where units cost unequally, `effort` gives the cost up to a position.
+    `done` counts the units that an earlier run finished. If units differ in cost, `effort(n)` is
+    the cost of the first n, for estimating the time left.
     """
     start = last_line = time.monotonic()
     position, latest = float(done), ""
@@ -42,11 +43,8 @@ def progress(
         if rate:
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each")
         if rate and total:
-            left = (
-                (time.monotonic() - start)
-                * (effort(total) - effort(position))
-                / (effort(position) - effort(done))
-            )
+            remaining, spent = effort(total) - effort(position), effort(position) - effort(done)
+            left = (time.monotonic() - start) * remaining / spent
             parts.append(f"{timedelta(seconds=round(max(left, 0)))} left")
         return ", ".join(filter(None, [*parts, latest]))
 
@@ -55,16 +53,11 @@ def progress(
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
 
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            TextColumn("{task.fields[summary]}", markup=False),
-        )
-        console = Console(stderr=True)
         bar = Progress(
-            columns[0],
+            TextColumn("{task.description}", markup=False),
             BarColumn(20),
-            columns[1],
-            console=console,
+            TextColumn("{task.fields[summary]}", markup=False),
+            console=Console(stderr=True),
             transient=True,
             redirect_stdout=False,
         )
@@ -86,5 +79,6 @@ def progress(
         if bar:
             bar.stop()
     count = round(position if total is None else total) - done
-    ending = f"{count:,} {unit}{'s' * (count != 1)} in {time.monotonic() - start:,.1f} s"
+    units = unit if count == 1 else f"{unit}s"
+    ending = f"{count:,} {units} in {time.monotonic() - start:,.1f} s"
     note(f"{title}: " + ", ".join(filter(None, [ending, latest])))

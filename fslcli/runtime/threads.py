@@ -15,7 +15,7 @@ CORES = min(
 
 
 def thread_map(work: Callable[[T], R], items: Iterable[T], workers: int = CORES) -> Iterator[R]:
-    """`map` that stays a little ahead of its reader. Pillow and NumPy work outside the GIL."""
+    """`map` on threads, at most 2 x `workers` items ahead. Pillow and NumPy release the GIL."""
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for item in items:

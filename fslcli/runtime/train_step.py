@@ -9,13 +9,14 @@ from torch import Tensor
 from fslcli.runtime.device import Runtime
 from fslcli.runtime.graphs import CudaGraphStep
 
-FIRST_LOSS_SCALE = 2.0**10
+INITIAL_LOSS_SCALE = 2.0**10
 
 
 class TrainStep:
-    """Steps fused optimisers down `loss(*batch)`, without waiting for the device.
+    """One step of the optimisers on `loss(*batch)`, which never waits for the device.
 
-    Rates, momenta and the running loss are tensors that change in place, so one captured graph serves for good.
+    Learning rates, momenta and the running loss are tensors that change in place, so a captured
+    graph stays valid for every later step and episode.
     """
 
     def __init__(
@@ -37,14 +38,13 @@ class TrainStep:
         self.loss_sum = torch.zeros((), device=runtime.device)
         self.scaler = torch.amp.GradScaler(
             runtime.device.type,
-            init_scale=FIRST_LOSS_SCALE,
+            init_scale=INITIAL_LOSS_SCALE,
             growth_interval=2000 if grow_loss_scale else 2**30,
             enabled=runtime.dtype == torch.float16,
         )
-        self.scaler.scale(
-            self.loss_sum
-        )  # The scale is allocated on first use, which must precede a capture.
-        replayed = graphs and runtime.graphs and runtime.cuda
+        # The scale is allocated on first use, which must not happen in a capture.
+        self.scaler.scale(self.loss_sum)
+        replayed = graphs and runtime.replays_graphs
         self.step: Callable[..., None] = CudaGraphStep(self._step) if replayed else self._step
 
     def _step(self, *batch: Any) -> None:
@@ -64,13 +64,13 @@ class TrainStep:
                 group["lr"].fill_(peak * share)
 
     def reset(self) -> None:
-        """Forget every step taken."""
+        """Return the optimisers, the loss scale and the running loss to their initial state."""
         for optimizer in self.optimizers:
             for state in optimizer.state.values():
                 for tensor in state.values():
                     tensor.zero_()
         self.loss_sum.zero_()
-        self.scaler.update(FIRST_LOSS_SCALE)
+        self.scaler.update(INITIAL_LOSS_SCALE)
 
     def state_dict(self) -> dict[str, Any]:
         states = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
@@ -80,16 +80,18 @@ class TrainStep:
         for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
             groups = optimizer.param_groups
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-            optimizer.param_groups = (
-                groups  # Loading copies the groups, and with them the rate tensors.
-            )
+            # Loading copies the groups, but `set_rate` must still reach their rate tensors.
+            optimizer.param_groups = groups
         if saved["scaler"]:  # Empty if the run began on hardware that needs no loss scaling.
             self.scaler.load_state_dict(saved["scaler"])
         self.loss_sum.copy_(saved["loss_sum"])
 
 
 def _allocate_momentum(optimizer: torch.optim.Optimizer) -> None:
-    """Without dampening, a zero buffer gives torch's own first step, and no step differs from the others."""
+    """Create the momentum buffers now, so that the first step runs the same kernels as the others.
+
+    Without dampening, a buffer of zeros gives the same first step as torch's own.
+    """
     for group in optimizer.param_groups:
         if group.get("momentum"):
             for parameter in group["params"]:

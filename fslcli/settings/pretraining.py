@@ -16,6 +16,8 @@ from fslcli.settings.images import (
 
 MAX_SEED = 2**64 - 1
 """The largest that torch takes."""
+LATER_PHASE_SETTINGS = ("mixup_batch",)
+"""Settings that have no effect on a run's first phase."""
 
 
 class Distillation(Settings):
@@ -67,13 +69,16 @@ class PretrainSettings(Settings):
 
 class CeSettings(PretrainSettings):
     turn_share: float = setting(
-        0.0, "Share of the images that are turned. Each turn is a class of its own.", ge=0, le=1
+        0.0,
+        "Share of the images that are rotated. Each rotation is a class of its own.",
+        ge=0,
+        le=1,
     )
 
 
 class SkdSettings(PretrainSettings):
     turn_weight: float = setting(
-        2.0, "Weight of the loss for telling the quarter turns apart.", ge=0
+        2.0, "Weight of the loss for predicting an image's rotation.", ge=0
     )
 
 
@@ -89,7 +94,7 @@ class S2m2Settings(PretrainSettings):
     mixup_share: float = setting(
         0.2, "Share of the epochs, at the end, that add manifold mixup.", ge=0, le=1
     )
-    mixup_batch: int = setting(256, "Images a step in those epochs.", ge=4)
+    mixup_batch: int = setting(256, "Images a step in the epochs with mixup.", ge=4)
 
 
 MODELS: dict[str, type[PretrainSettings]] = {
@@ -117,12 +122,10 @@ _GLYPHS = _FAST | {"epochs": 4, "batch": 64, "half_size_share": 0.0, "backbone.n
 
 
 def _published(recipe: str, dataset: str) -> dict[str, Any]:
+    if recipe == "ce" and dataset == "tiered":
+        return {"epochs": 60, "decay_after": (30 / 60, 40 / 60, 50 / 60)}
     if recipe == "ce":
-        return (
-            {"epochs": 60, "decay_after": (30 / 60, 40 / 60, 50 / 60)}
-            if dataset == "tiered"
-            else {}
-        )
+        return {}
     if recipe == "s2m2":
         first, second = {"tiered": (100, 50), "cub": (200, 100)}.get(dataset, (400, 100))
         return {
@@ -144,15 +147,12 @@ def _published(recipe: str, dataset: str) -> dict[str, Any]:
 
 
 def _fast(recipe: str, dataset: str, given: Overrides) -> dict[str, Any]:
-    turned = (
-        recipe == "ce" and dataset not in CHARACTER_SETS
-    )  # Omniglot's turns are classes already.
-    narrow = given.get("backbone.name") != "conv4"
-    return (
-        _FAST
-        | ({"turn_share": 0.5} if turned else {})
-        | ({"backbone.width": 0.5} if narrow else {})
-    )
+    values: dict[str, Any] = dict(_FAST)
+    if recipe == "ce" and dataset not in CHARACTER_SETS:  # A rotated character is another class.
+        values["turn_share"] = 0.5
+    if given.get("backbone.name") != "conv4":
+        values["backbone.width"] = 0.5
+    return values
 
 
 def resolve_pretraining(dataset: str, preset: str, overrides: Overrides) -> PretrainSettings:
@@ -165,12 +165,11 @@ def resolve_pretraining(dataset: str, preset: str, overrides: Overrides) -> Pret
     layers = [
         {"backbone": published_input(dataset, s2m2=recipe == "s2m2")},
         _published(recipe, dataset),
-        _GLYPHS
-        if dataset == "glyphs"
-        else _fast(recipe, dataset, given)
-        if preset == "fast"
-        else {},
     ]
+    if dataset == "glyphs":
+        layers.append(_GLYPHS)
+    elif preset == "fast":
+        layers.append(_fast(recipe, dataset, given))
     backbone = build(MODELS[recipe], *layers, given, owner=recipe).backbone
     if backbone.name not in ARCHITECTURES:
         raise unknown("architecture to pretrain", backbone.name, ARCHITECTURES)

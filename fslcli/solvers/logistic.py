@@ -1,6 +1,11 @@
-"""Multinomial logistic regression.
+"""Multinomial logistic regression, for all episodes at once, by nonlinear conjugate gradients.
 
-It minimises scikit-learn's default objective, for all episodes at once, by nonlinear conjugate gradients.
+With inputs X [sample, input], targets Y [class, sample] and P = softmax(W X^T) over the classes,
+it minimises scikit-learn's default objective
+
+    L(W) = -sum(Y log P) + l2 |W|^2 / 2,    whose gradient is    G = (P - Y) X + l2 W.
+
+The intercept is the weight of a last, constant input, and has no penalty.
 """
 
 from collections.abc import Callable
@@ -13,25 +18,33 @@ from fslcli.solvers.span import Span
 TOLERANCE = 2e-5
 """On the norm of the mean loss's gradient. scikit-learn stops at 1e-4, on its largest entry."""
 MAX_ITERATIONS, MAX_LINE_STEPS = 1000, 30
+MAX_STALLS = 2
+"""An episode stops after this many line searches in which rounding hid the way down."""
 SPARE_DIRECTIONS = 8
-"""The preconditioner flattens a direction for each class, and this many more."""
+"""The preconditioner rescales one principal direction for each class, and this many more."""
+
+Preconditioner = Callable[[Tensor], Tensor]
 
 
 def logistic_regression(
     features: Tensor, one_hot: Tensor, l2: float, firth: float
 ) -> tuple[Tensor, Tensor]:
-    """The weight and bias that fit `features` [episode, sample, feature] to `one_hot` [sample, class]."""
+    """Fit `features` [episode, sample, feature] to `one_hot` [sample, class].
+
+    Returns the weight [episode, class, feature] and the bias [episode, class].
+    """
     samples, ways = one_hot.shape
     span = Span(features)
-    # The intercept is free, so centring changes no prediction. With this constant, it converges with the rest.
+    # The intercept is free, so centring changes no prediction. An input of this constant size
+    # makes the intercept converge as fast as the weights.
     centre, constant = span.coordinates.mean(1, keepdim=True), (l2 * ways / samples) ** 0.5
     inputs = torch.cat(
         [span.coordinates - centre, torch.full_like(features[..., :1], constant)], dim=2
     )
     # The Firth loss is (1 + lambda) times the cross-entropy to smoothed labels.
     targets, rank = (one_hot.T + firth / ways) / (1 + firth), ways + SPARE_DIRECTIONS
-    many = samples > inputs.shape[2] > rank
-    precondition = _flattening(inputs, rank, l2) if many else lambda gradient: gradient
+    is_tall = samples > inputs.shape[2] > rank
+    precondition = _preconditioner(inputs, rank, l2) if is_tall else lambda gradient: gradient
     solution = _minimise(inputs, targets, l2 / (1 + firth), precondition)
     weight = solution[..., :-1]
     return span.lift(weight), constant * solution[..., -1] - (weight * centre).sum(2)
@@ -41,53 +54,53 @@ def _dot(one: Tensor, other: Tensor) -> Tensor:
     return (one * other).sum((1, 2), keepdim=True)
 
 
-def _flattening(inputs: Tensor, rank: int, l2: float) -> Callable[[Tensor], Tensor]:
-    """Shrinks the directions in which the inputs vary most. On `dc`'s samples it saves 3 iterations of 4."""
+def _preconditioner(inputs: Tensor, rank: int, l2: float) -> Preconditioner:
+    """Divides a gradient by the inputs' variance along their `rank` principal directions.
+
+    On `dc`'s samples, this saves three iterations of four.
+    """
+    # Two rounds of subspace iteration find the directions well enough.
     basis = inputs[..., :rank].mT @ inputs
     basis = torch.linalg.qr((basis @ inputs.mT @ inputs).mT).Q
     projected = inputs @ basis
     variances, rotation = torch.linalg.eigh(projected.mT @ projected)
     basis, variances = basis @ rotation, variances[:, None].clamp(min=0) + l2
-    shrinkage = (variances[..., :1] / variances).clamp(
-        min=1e-4
-    ) - 1  # Any less would be lost in rounding.
+    # A factor below 1e-4 would be lost in the rounding of the sum below.
+    shrinkage = (variances[..., :1] / variances).clamp(min=1e-4) - 1
     return lambda gradient: torch.baddbmm(gradient, (gradient @ basis) * shrinkage, basis.mT)
 
 
-def _minimise(
-    inputs: Tensor, targets: Tensor, l2: float, precondition: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Weights [episode, class, input], the last input unpenalised. An episode stops moving once it has converged."""
+def _minimise(inputs: Tensor, targets: Tensor, l2: float, precondition: Preconditioner) -> Tensor:
+    """Weights [episode, class, input]. An episode stops moving once it converges or stalls."""
     episodes, samples, size = inputs.shape
     penalty = torch.cat([inputs.new_full((size - 1,), l2), inputs.new_zeros(1)])
     weights = inputs.new_zeros(episodes, len(targets), size)
     logits = inputs.new_zeros(episodes, len(targets), samples)
+    stalls = inputs.new_zeros(episodes, 1, 1)
     probabilities = logits.softmax(1)
     gradient = (probabilities - targets) @ inputs
     direction = -precondition(gradient)
     norm = -_dot(gradient, direction)
     for _ in range(MAX_ITERATIONS):
-        moving = _dot(gradient, gradient) > (TOLERANCE * samples) ** 2
+        moving = (_dot(gradient, gradient) > (TOLERANCE * samples) ** 2) & (stalls < MAX_STALLS)
         if not moving.any():
             break
         change, penalised = direction @ inputs.mT, penalty * direction
         offset = _dot(penalised, weights) - _dot(targets, change)
-        length, probabilities = _line_search(
+        length, probabilities, stalled = _line_search(
             logits, probabilities, change, offset, _dot(penalised, direction), moving
         )
+        stalls += stalled
         weights.addcmul_(length, direction)
         logits.addcmul_(length, change)
 
-        previous, gradient = (
-            gradient,
-            torch.baddbmm(penalty * weights, probabilities - targets, inputs),
-        )
+        previous_gradient, previous_norm = gradient, norm
+        gradient = torch.baddbmm(penalty * weights, probabilities - targets, inputs)
         steepest = precondition(gradient)
-        previous_norm, norm = norm, _dot(gradient, steepest)
-        carried = ((norm - _dot(steepest, previous)) / previous_norm.clamp(min=1e-30)).clamp(
-            min=0
-        )  # Polak-Ribiere
-        direction = carried * direction - steepest
+        norm = _dot(gradient, steepest)
+        # Polak-Ribiere: beta = max(0, S . (G - G_before) / (S_before . G_before)), S = steepest.
+        beta = (norm - _dot(steepest, previous_gradient)) / previous_norm.clamp(min=1e-30)
+        direction = beta.clamp(min=0) * direction - steepest
         direction = torch.where(_dot(direction, gradient) < 0, direction, -steepest)
     return weights
 
@@ -97,32 +110,36 @@ def _line_search(
     probabilities: Tensor,
     change: Tensor,
     offset: Tensor,
-    stiffness: Tensor,
+    penalty_curvature: Tensor,
     moving: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """A step at which the slope has fallen tenfold, by Newton's method within a bracket, and the probabilities there.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Find a step length at which the slope has fallen tenfold, by Newton's method in a bracket.
 
-    The slope at t is p(logits + t x change) . change + offset + t x stiffness.
+    Along a direction D, the logits change by C = D X^T. With P = softmax(logits + t C),
+
+        L'(t)  = P . C + offset + t l2 |D|^2,    where offset = l2 D . W - Y . C,
+        L''(t) = (the variance of C under P, summed over the samples) + l2 |D|^2.
+
+    Returns the length, the probabilities there, and which episodes stalled: their slope was not
+    negative although D points downhill, or their bracket closed.
     """
-    length, low, high = (
-        torch.zeros_like(offset),
-        torch.zeros_like(offset),
-        torch.full_like(offset, torch.inf),
-    )
-    enough = None
+    length, low = torch.zeros_like(offset), torch.zeros_like(offset)
+    high = torch.full_like(offset, torch.inf)
+    flat_enough, stalled = None, torch.zeros_like(moving)
     for _ in range(MAX_LINE_STEPS):
         weighted = probabilities * change
         expected = weighted.sum(1, keepdim=True)
-        slope = expected.sum(2, keepdim=True) + offset + length * stiffness
-        enough = slope.abs() / 10 if enough is None else enough
-        moving = moving & (slope.abs() > enough)
+        slope = expected.sum(2, keepdim=True) + offset + length * penalty_curvature
+        if flat_enough is None:
+            flat_enough, stalled = slope.abs() / 10, moving & (slope >= 0)
+        moving = moving & ~stalled & (slope.abs() > flat_enough)
         if not moving.any():
             break
         low, high = torch.where(slope < 0, length, low), torch.where(slope > 0, length, high)
-        curvature = (_dot(weighted, change) - _dot(expected, expected)).clamp(min=1e-30) + stiffness
-        newton = length - slope / curvature
-        length = torch.where(
-            moving, torch.where((low <= newton) & (newton < high), newton, (low + high) / 2), length
-        )
+        variance = (_dot(weighted, change) - _dot(expected, expected)).clamp(min=1e-30)
+        newton = length - slope / (variance + penalty_curvature)
+        proposal = torch.where((low <= newton) & (newton < high), newton, (low + high) / 2)
+        stalled |= moving & (proposal == length)
+        length = torch.where(moving, proposal, length)
         probabilities = logits.addcmul(length, change).softmax(1)
-    return length, probabilities
+    return length, probabilities, stalled

@@ -1,26 +1,27 @@
 """Coordinates in the span of an episode's samples.
 
-Gradient descent moves a linear layer only within that span, so a probe can train on as many numbers a class as
-there are samples, instead of as many as there are features.
+A linear layer's gradient is a combination of its inputs, so gradient descent moves the layer only
+within their span. With n samples of d > n features, a probe can thus train n numbers a class.
+
+With samples X and the Cholesky factor L L^T = X X^T, the rows of L^-1 X are an orthonormal basis
+of the span, and the rows of L are the samples' coordinates in it.
 """
 
 import torch
 from torch import Tensor
 
 RIDGE = 1e-6
-"""Added to the Gram matrix's diagonal, as a share of its largest entry, so that samples may repeat or vanish."""
+"""Added to the Gram matrix's diagonal, relative to its maximum, so that samples may repeat."""
 
 
 class Span:
     def __init__(self, samples: Tensor) -> None:
-        """`samples` is [episode, sample, feature]. With no fewer samples than features, nothing changes."""
-        self.factor = (
-            _cholesky(samples @ samples.mT) if samples.shape[1] < samples.shape[2] else None
-        )
-        self.samples, self.coordinates = (
-            samples,
-            samples if self.factor is None else self.factor.contiguous(),
-        )
+        """`samples` is [episode, sample, feature]. Unless n < d, coordinates are the features."""
+        self.samples = self.coordinates = samples
+        self.factor = None
+        if samples.shape[1] < samples.shape[2]:
+            self.factor = _cholesky(samples @ samples.mT)
+            self.coordinates = self.factor.contiguous()
 
     def project(self, vectors: Tensor) -> Tensor:
         """[episode, vector, feature] to [episode, vector, coordinate]."""
@@ -32,10 +33,8 @@ class Span:
         """[episode, vector, coordinate] to [episode, vector, feature]."""
         if self.factor is None:
             return coordinates
-        return (
-            torch.linalg.solve_triangular(self.factor, coordinates, upper=False, left=False)
-            @ self.samples
-        )
+        shares = torch.linalg.solve_triangular(self.factor, coordinates, upper=False, left=False)
+        return shares @ self.samples
 
 
 def _cholesky(gram: Tensor) -> Tensor:
@@ -43,7 +42,8 @@ def _cholesky(gram: Tensor) -> Tensor:
     ridge = RIDGE * diagonal.amax(1, keepdim=True) + 1e-30
     diagonal += ridge
     factor, failed = torch.linalg.cholesky_ex(gram)
-    # Rounding can outweigh the ridge where many samples are nearly dependent. Only those episodes get more.
+    # Rounding can outweigh the ridge where many samples are nearly dependent.
+    # Only those episodes get a larger one.
     while (failed := (failed != 0) & ridge[:, 0].isfinite()).any():
         ridge *= 4
         diagonal += ridge * failed[:, None]

@@ -19,9 +19,8 @@ def test_dc_samples_have_the_calibrated_mean_and_covariance(class_size, monkeypa
     ).astype("f4")
     vector = np.full(5, 1.2, "f4")
     base, generator = Base(torch.tensor(features), labels), torch.Generator().manual_seed(0)
-    samples = dc.draw(
-        torch.tensor(vector)[None], np.array([200_000]), base, settings, generator
-    ).numpy()
+    support, counts = torch.tensor(vector)[None, None], np.array([200_000])
+    samples = dc.with_samples(support, counts, base, settings, [generator])[0, 1:].numpy()
     mean, covariance = oracles.calibrated(
         vector, *oracles.base_statistics(features, labels), settings
     )

@@ -97,7 +97,8 @@ def test_the_published_schedules():
     assert rates("mini", "ier") == rates("fc100", "skd") == [0.05] * 60 + [0.005] * 5
     assert rates("tiered", "s2m2") == [0.001] * 150
     tiered = resolve_pretraining("tiered", "paper", {"recipe": "s2m2"})
-    assert [RECIPES["s2m2"].phase(tiered, epoch) for epoch in (99, 100)] == [(0, 64), (1, 256)]
+    phases = [RECIPES["s2m2"].phase(tiered, epoch) for epoch in (99, 100)]
+    assert [(number, getattr(tiered, batch)) for number, batch in phases] == [(0, 64), (1, 256)]
 
 
 def test_iers_contrast_against_a_loop_over_views_and_images():

@@ -83,7 +83,8 @@ def test_a_fine_tuning_step_stays_on_the_device_and_never_varies(method, backbon
         for module, twin in zip(tuner.student.modules(), source.student.modules(), strict=True):
             module.training = twin.training
         tuner.train_step.reset()
-        recordings.append(record(tuner.train_step.step, *(each.to("meta") for each in batch)))
+        on_meta = [None if tensor is None else tensor.to("meta") for tensor in batch]
+        recordings.append(record(tuner.train_step.step, *on_meta))
     assert recordings[0] == recordings[1]  # Or else one graph could not serve both.
 
 
