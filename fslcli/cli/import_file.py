@@ -14,11 +14,14 @@ def command(
     base: Annotated[Path | None, Option(help="Features of the base split.")] = None,
     val: Annotated[Path | None, Option(help="Features of the validation split.")] = None,
     novel: Annotated[Path | None, Option(help="Features of the novel split.")] = None,
+    labels: Annotated[
+        Path | None, Option(help="The novel split's labels, if they are in a file of their own.")
+    ] = None,
+    base_labels: Annotated[Path | None, Option(help="The same for the base split.")] = None,
+    val_labels: Annotated[Path | None, Option(help="The same for the validation split.")] = None,
     dataset: Annotated[
         str | None,
-        Option(
-            help="The features' data set, or the checkpoint's, which decides its preprocessing."
-        ),
+        Option(help="The data set of the features, or the one that the checkpoint was trained on."),
     ] = None,
     assignments: o.Set = None,
     config: o.Config = None,
@@ -27,9 +30,11 @@ def command(
     workspace: o.Workspace = None,
     force: o.Force = False,
 ) -> None:
-    """Read other tools' features (S2M2, DC, .npz) or checkpoints (RFS, SKD, IER, S2M2).
+    """Read features (.pt, .npy, .npz, S2M2, DC) or a checkpoint (RFS, SKD, IER, S2M2).
 
-    Example: fsl import --base base_features.plk --novel novel_features.plk | fsl benchmark --method dc
+    Example: fsl import features.pt --labels labels.pt | fsl benchmark
+
+    Example: fsl import --base base.plk --novel novel.plk | fsl benchmark --method dc
     """
     from fslcli.stages import import_file as stage
 
@@ -39,6 +44,15 @@ def command(
     run = o.running(workspace, output, force, "auto", "auto")
     return o.emit_path(
         fslcli.import_file(
-            file, base=base, val=val, novel=novel, dataset=dataset, settings=given, **run
+            file,
+            base=base,
+            val=val,
+            novel=novel,
+            labels=labels,
+            base_labels=base_labels,
+            val_labels=val_labels,
+            dataset=dataset,
+            settings=given,
+            **run,
         )
     )

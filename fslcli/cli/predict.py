@@ -1,5 +1,6 @@
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,32 +13,42 @@ from fslcli.errors import UserError
 def command(
     classifier: Annotated[Path, Argument(help="A classifier file, from `fsl adapt --support`.")],
     images: Annotated[
-        list[Path] | None, Argument(help="Files and folders; else the paths piped in, one a line.")
+        list[Path] | None,
+        Argument(help="Image files and folders. Default: the paths piped in, one per line."),
     ] = None,
     format: Annotated[
         str | None,
         Option(help="table, csv or jsonl.", show_default="by the suffix of -o, else table"),
     ] = None,
-    top_k: Annotated[int, Option(help="Classes to give for each image.")] = 1,
+    top_k: Annotated[int, Option(help="How many classes to list for each image.")] = 1,
     reject: Annotated[
         bool, Option("--reject", help='Answer "none of these" for an unfamiliar image.')
     ] = False,
     threshold: Annotated[
-        float | None, Option(help="Reject below this familiarity, not the classifier's own.")
+        float | None,
+        Option(help="Reject below this familiarity, instead of the classifier's own threshold."),
     ] = None,
     evaluate: Annotated[
         bool,
-        Option(
-            "--evaluate",
-            help="The images are class folders or a CSV: report accuracy and confusion.",
-        ),
+        Option("--evaluate", help="Report the accuracy on class folders or a table of labels."),
     ] = False,
+    data: Annotated[
+        Path | None, Option(help="With --evaluate: the folder of the images that a table names.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="With --evaluate: a table's image_column or label_column.",
+        ),
+    ] = None,
     output: o.Output = None,
     workspace: o.Workspace = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
 ) -> None:
-    """Classify images. Unreadable ones are named, the rest are written, and the exit code is then 2.
+    """Classify images. If some cannot be read, the rest are classified and the exit code is 2.
 
     Example: fsl predict birds.h5 new/ --format csv
     """
@@ -49,20 +60,34 @@ def command(
             "Name the images: files or folders after the classifier, or paths piped in."
         )
     keep_freed_memory()
-    paths = images or (
-        os.fsdecode(line.rstrip(b"\r\n")) for line in sys.stdin.buffer if line.strip()
+    inputs, failed = write_predictions(
+        classifier,
+        [list(map(str, images))] if images else _piped_paths(),
+        output,
+        workspace,
+        format,
+        top_k=top_k,
+        reject=reject,
+        threshold=threshold,
+        evaluate=evaluate,
+        data=data,
+        settings=o.overrides(assignments, None),
+        device=device,
+        precision=precision,
     )
-    options = {
-        "reject": reject,
-        "threshold": threshold,
-        "evaluate": evaluate,
-        "device": device,
-        "precision": precision,
-    }
-    seen, failed = write_predictions(classifier, paths, output, workspace, format, top_k, **options)
     if output:
         o.emit_path(output.absolute())
     if failed:
         raise UserError(
-            f"{failed:,} of {seen:,} inputs could not be read. The others were classified."
+            f"{failed:,} of {inputs:,} inputs could not be read. The others were classified."
         )
+
+
+def _piped_paths() -> Iterator[list[str]]:
+    """The lines that have arrived so far, again and again, so that none waits for a later one."""
+    unfinished = b""
+    while arrived := os.read(sys.stdin.fileno(), 2**16):
+        *lines, unfinished = (unfinished + arrived).split(b"\n")
+        yield [os.fsdecode(line.rstrip(b"\r")) for line in lines if line.strip()]
+    if unfinished.strip():
+        yield [os.fsdecode(unfinished.rstrip(b"\r"))]

@@ -14,7 +14,7 @@ from fslcli.settings.images import SPLITS
 @dataclass(frozen=True)
 class Known:
     spellings: tuple[str, ...]
-    """In lower case, without punctuation. A folder whose name starts with one may hold the set."""
+    """Lower case, without punctuation. A folder whose name starts with one may hold the set."""
     images: tuple[int, ...] = ()
     """The published number of images in each split."""
 
@@ -33,11 +33,15 @@ EMBEDDED = ("glyphs", "digits")
 
 
 def plain(name: str) -> str:
+    """In lower case, without spaces or punctuation."""
     return "".join(filter(str.isalnum, name)).lower()
 
 
 def identify(dataset: str | Path) -> tuple[str, Path | None]:
-    """The set's name, and its path if it is the user's own. A name wins over a folder; `./mini` is the folder."""
+    """The set's name, and its path if it is the user's own.
+
+    A catalogued name wins over a folder of that name, which is written as `./mini`.
+    """
     if isinstance(dataset, str) and "/" not in dataset and "\\" not in dataset:
         names = [name for name, known in CATALOG.items() if plain(dataset) in known.spellings]
         if len(names) == 1:
@@ -55,4 +59,4 @@ def published_splits(name: str) -> dict[str, str]:
     if name not in CATALOG or not resource.is_file():
         return {}
     lists = json.loads(resource.read_text())
-    return {each: split for split in SPLITS for each in lists[split]}
+    return {class_name: split for split in SPLITS for class_name in lists[split]}

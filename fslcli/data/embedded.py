@@ -1,4 +1,4 @@
-"""The two data sets that need no download: synthetic `glyphs`, and scikit-learn's handwritten `digits`."""
+"""The data sets that need no download: synthetic `glyphs`, and scikit-learn's `digits`."""
 
 import unicodedata
 from pathlib import Path
@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from fslcli.data.layouts import Item
+from fslcli.data.items import Item
 
 SIDE, CANVAS = 28, 56
 IMAGES_PER_CLASS = 60
 NOVEL_CLASSES, VAL_CLASSES = 60, 40
 LOOK_ALIKE, LIKE_A_DIGIT, LEANS = 0.86, 0.8, (0, -45, 45)
-"""Characters whose blurred shapes correlate above these, in any font and upright or leaning, count as the same."""
+"""Characters count as the same if their blurred shapes correlate above these limits, in any font
+and at any of these angles."""
 
 FONTS = [
     *(
@@ -56,7 +57,7 @@ def glyphs() -> list[Item]:
 
 
 def distinct_characters() -> dict[str, list[Image.Image]]:
-    """Characters that most fonts have, unlike each other and unlike any digit, drawn in each font."""
+    """Drawings of the characters that most fonts have and that resemble no other and no digit."""
     import matplotlib
     from matplotlib.ft2font import FT2Font
 
@@ -95,7 +96,7 @@ def distinct_characters() -> dict[str, list[Image.Image]]:
 
 
 def _draw(character: str, font: ImageFont.FreeTypeFont) -> Image.Image:
-    """The character, centred and scaled so that neither its size nor its position tells it apart."""
+    """The character, centred and scaled so that neither size nor position gives it away."""
     sheet = Image.new("L", (96, 96))
     ImageDraw.Draw(sheet).text((16, 16), character, 255, font)
     left, top, right, bottom = sheet.getbbox() or (0, 0, 1, 1)

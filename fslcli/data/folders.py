@@ -1,64 +1,119 @@
-"""Finding the images in a folder."""
+"""Finding the images in a folder, and counting what is skipped."""
 
 import os
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from fslcli.errors import UserError, short_list
-from fslcli.runtime.progress import note
+from fslcli.errors import short_list
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
 )
+RAW_EXTENSIONS = (
+    *(".3fr", ".arw", ".cr2", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef", ".mos", ".nef"),
+    *(".nrw", ".pef", ".sr2", ".srf", ".srw"),
+)
+"""Camera raw files start like a TIFF, but a TIFF decoder finds at most a preview in them."""
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_OTHER_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0"
+    rb"|....ftyp(avif|heic|heix|mif1)|P[1-6f]\s+(#.*\n)?\d+\s+\d+\s",
+    re.DOTALL,
+)
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+Parts = tuple[str, ...]
+"""The names of the folders that lead from a root to an image."""
+Folders = dict[Parts, list[str]]
+"""The paths of the images in each folder that has any."""
 
 
 def as_text(name: str) -> str:
-    """A file name as printable text. macOS spells accents apart, and Linux allows bytes that are no text."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="replace"))
+    """A file name as text, with accents composed, since macOS stores them separately.
+
+    Bytes that are not UTF-8 become escapes such as \\xea, so that different names stay different.
+    """
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 image" or "1,200 images"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def is_image(entry: os.DirEntry[str]) -> bool:
+    """Whether a file starts like an image, or is named like one.
+
+    A damaged image must get an error from the decoder, and not be skipped.
+    """
+    if has_image_suffix(entry.name):
+        return True
+    if entry.name.lower().endswith(RAW_EXTENSIONS) or not entry.is_file():
+        return False
+    try:
+        with Path(entry.path).open("rb") as file:
+            start = file.read(128)
+    except OSError:
+        return False
+    return start.startswith(TIFF_SIGNATURES) or bool(_OTHER_SIGNATURES.match(start))
+
+
+@dataclass
+class Skipped:
+    """What `walk` met besides images."""
+
+    files: list[str] = field(default_factory=list)
+    hidden: int = 0
+    empty_folders: list[str] = field(default_factory=list)
+
+    def notes(self) -> Iterator[str]:
+        kinds = Counter(as_text(Path(path).suffix.lower()) or "no suffix" for path in self.files)
+        if self.hidden:
+            kinds["hidden or system"] = self.hidden
+        if kinds:
+            listing = short_list(f"{kind} ({count:,})" for kind, count in kinds.most_common())
+            yield f"Skipped {counted(kinds.total(), 'file')} besides the images: {listing}"
+        if self.empty_folders:
+            listing = short_list(map(as_text, self.empty_folders))
+            yield f"Skipped {counted(len(self.empty_folders), 'folder')} with no images: {listing}"
 
 
 def walk(
-    folder: str | Path, parts: tuple[str, ...] = (), above: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Each image's folder names below `folder`, and its path. Links are followed, except in circles."""
+    folder: str | Path, skipped: Skipped, parts: Parts = (), ancestors: tuple[str, ...] = ()
+) -> Iterator[tuple[Parts, str]]:
+    """Yield each image's folder names and path. Links are followed, unless they form a loop."""
     real = os.path.realpath(folder)
-    if real in above:
+    if real in ancestors:
         return
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
+    is_empty = True
     for entry in entries:
         if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
-            continue
-        if entry.is_dir():
-            yield from walk(entry.path, (*parts, as_text(entry.name)), (*above, real))
-        elif entry.name.lower().endswith(EXTENSIONS):
+            skipped.hidden += 1
+        elif entry.is_dir():
+            is_empty = False
+            yield from walk(entry.path, skipped, (*parts, as_text(entry.name)), (*ancestors, real))
+        elif is_image(entry):
+            is_empty = False
             yield parts, entry.path
+        else:
+            skipped.files.append(entry.path)
+    if is_empty and parts:
+        skipped.empty_folders.append("/".join(parts))
 
 
-def class_folders(root: Path) -> dict[tuple[str, ...], list[str]]:
-    """The images of each class, by its folder names less those that all classes share."""
-    found: dict[tuple[str, ...], list[str]] = {}
-    for parts, path in walk(root):
-        found.setdefault(parts, []).append(path)
-    loose = found.pop((), [])
-    if not found:
-        cause = "has its images outside any class folder" if loose else "holds no images"
-        raise UserError(f"{root} {cause}. Expected <class>/<image>, with a folder for each class.")
-    if loose:
-        note(f"Passing over images outside any class folder: {short_list(map(as_text, loose), 3)}")
-    # Folders inside one that holds images are part of its class.
-    classes: dict[tuple[str, ...], list[str]] = {}
-    for parts, paths in found.items():
-        outermost = next(
-            parts[:depth] for depth in range(1, len(parts) + 1) if parts[:depth] in found
-        )
-        classes.setdefault(outermost, []).extend(paths)
-    shortest = min(map(len, classes))
-    shared = next(
-        (depth for depth in range(shortest) if len({parts[depth] for parts in classes}) > 1),
-        shortest - 1,
-    )
-    return {parts[shared:]: paths for parts, paths in classes.items()}
+def scan(root: Path, skipped: Skipped) -> Folders:
+    folders: Folders = {}
+    for parts, path in walk(root, skipped):
+        folders.setdefault(parts, []).append(path)
+    return folders

@@ -1,106 +1,111 @@
-"""The user's own images: a support set from a folder or a table, and a pool without labels."""
+"""The user's own images: a support set with its held-out parts, and a pool without labels."""
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from fslcli.data.folders import SYSTEM_FOLDERS, as_text, class_folders, walk
-from fslcli.data.layouts import SPLIT_NAMES
-from fslcli.data.lists import read_list
+from fslcli.data.folders import Skipped, as_text, walk
+from fslcli.data.labelled import Labelled, LabelledImage
 from fslcli.errors import UserError, short_list
-from fslcli.runtime.progress import note
 from fslcli.runtime.threads import thread_map
 from fslcli.settings.episodes import MAX_WAYS
 
 MAX_SUPPORT = 50_000
 UNLABELLED = "unlabelled"
+FILES_PER_TASK = 32
 
 
 @dataclass(frozen=True)
 class Photos:
-    """In the order of class and content, so that neither file names nor a table's order change a result."""
+    """Sorted by class and content, so that neither file names nor row order change a result."""
 
     paths: list[str]
     hashes: list[str]
     labels: np.ndarray
     classes: list[str]
 
+    @classmethod
+    def of(cls, images: list[LabelledImage]) -> "Photos":
+        """Copies of a file within one class count once."""
+        images = sorted(images, reverse=True)
+        hashes = content_hashes(image.path for image in images)
+        paths = {
+            (image.label, content): image.path
+            for image, content in zip(images, hashes, strict=True)
+        }
+        rows, classes = sorted(paths), sorted({label for label, _ in paths})
+        positions = {name: position for position, name in enumerate(classes)}
+        labels = np.array([positions[label] for label, _ in rows])
+        return cls([paths[row] for row in rows], [content for _, content in rows], labels, classes)
+
     @property
     def names(self) -> list[str]:
-        """The paths' last two parts, which is all that a classifier file tells of its maker's disk."""
+        """The last two parts of each path. A classifier file is shared, so it stores no more."""
         return [as_text("/".join(Path(path).parts[-2:])) for path in self.paths]
 
 
 def content_hash(path: str | Path) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    hasher = hashlib.sha256()
+    with Path(path).open("rb", buffering=0) as file:
+        while block := file.read(2**16):
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
-def _photos(pairs: list[tuple[str, str]]) -> Photos:
-    """A file that stands twice in one class counts once, since its copy would flatter the held-out accuracy."""
-    hashes = thread_map(content_hash, (path for path, _ in pairs))
-    unique = {
-        (name, content): path
-        for content, (path, name) in sorted(zip(hashes, pairs, strict=True), reverse=True)
-    }
-    rows, classes = sorted(unique), sorted({name for name, _ in unique})
-    positions = {name: position for position, name in enumerate(classes)}
-    labels = np.array([positions[name] for name, _ in rows])
-    return Photos([unique[row] for row in rows], [content for _, content in rows], labels, classes)
+def content_hashes(paths: Iterable[str]) -> Iterator[str]:
+    """A file that cannot be opened gets the hash of its path, so that the decoder reports it."""
+
+    def hash_one(path: str) -> str:
+        try:
+            return content_hash(path)
+        except OSError:
+            return hashlib.sha256(f"unreadable {path!a}".encode()).hexdigest()
+
+    stream = iter(paths)
+    tasks = iter(lambda: list(islice(stream, FILES_PER_TASK)), [])
+    return chain.from_iterable(thread_map(lambda task: list(map(hash_one, task)), tasks))
 
 
-def labelled_images(source: Path) -> list[tuple[str, str]]:
-    """Each image's path and class, from class folders or a table."""
-    if not source.exists():
+def training_part(found: Labelled, source: Path) -> tuple[list[LabelledImage], list[LabelledImage]]:
+    """The images to train on, and the labelled rest."""
+    splits = {image.split for image in found.images}
+    if len(splits) > 1 and not splits & {"base", ""}:
+        parts = short_list(dict.fromkeys(image.part for image in found.images))
         raise UserError(
-            f"{source} does not exist. Give a folder with a folder for each class, or a CSV file."
+            f"{source} has the splits {parts}, and none for training. Give one of them."
         )
-    if source.is_file():
-        return read_list(source, source.parent, Path())
-    folders = class_folders(source)
-    if all(len(parts) > 1 and parts[0].lower() in SPLIT_NAMES for parts in folders):
-        raise UserError(
-            f"{source} holds the splits {short_list(sorted({parts[0] for parts in folders}))}. Give one of them."
-        )
-    pairs = [(path, "/".join(parts)) for parts, paths in folders.items() for path in paths]
-    used = {Path(paths[0]).relative_to(source).parts[0] for paths in folders.values()}
-    others = (
-        each.name
-        for each in sorted(source.iterdir())
-        if each.is_dir() and not each.name.startswith(".")
-    )
-    if empty := [
-        as_text(name) for name in others if name not in used and name not in SYSTEM_FOLDERS
-    ]:
-        note(f"These folders hold no images, and are not classes: {short_list(empty)}")
-    return pairs
+    trained = splits if len(splits) == 1 else {"base", ""}
+    training = [image for image in found.images if image.split in trained]
+    return training, [image for image in found.images if image.split not in trained]
 
 
-def read_support(source: Path) -> Photos:
-    pairs = labelled_images(source)
-    classes = sorted({name for _, name in pairs})
+def check_support(images: list[LabelledImage], where: str, from_table: bool) -> None:
+    classes = sorted({image.label for image in images})
     if not 2 <= len(classes) <= MAX_WAYS:
         raise UserError(
-            f"A classifier needs from 2 to {MAX_WAYS:,} classes, and {source} has {len(classes):,}."
+            f"A classifier needs from 2 to {MAX_WAYS:,} classes, and {where} has "
+            f"{len(classes):,}: {short_list(classes, 3)}."
         )
-    if len(pairs) > MAX_SUPPORT:
+    if len(images) > MAX_SUPPORT:
         raise UserError(
-            f"A support set may have {MAX_SUPPORT:,} images, and {source} has {len(pairs):,}."
+            f"A support set may have {MAX_SUPPORT:,} images, and {where} has {len(images):,}."
         )
     spellings = Counter(name.casefold() for name in classes)
-    if source.is_file() and (
-        alike := [f"'{name}'" for name in classes if spellings[name.casefold()] > 1]
-    ):
+    alike = [f"'{name}'" for name in classes if spellings[name.casefold()] > 1]
+    if from_table and alike:
         raise UserError(
-            f"In {source}, the labels {short_list(alike)} differ only in case. Spell each class one way."
+            f"In {where}, the labels {short_list(alike)} differ only in case. "
+            "Spell each class one way."
         )
-    return _photos(pairs)
 
 
-def read_pool(folder: Path) -> Photos:
-    if not folder.is_dir() or not (pairs := [(path, UNLABELLED) for _, path in walk(folder)]):
-        raise UserError(f"--unlabeled needs a folder of images, and {folder} is none.")
-    return _photos(pairs)
+def read_pool(folder: Path, skipped: Skipped) -> Photos:
+    found = walk(folder, skipped) if folder.is_dir() else []
+    if not (images := [LabelledImage(path, UNLABELLED) for _, path in found]):
+        raise UserError(f"--unlabeled needs a folder of images, and there are none in {folder}.")
+    return Photos.of(images)

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fslcli.data.catalog import CATALOG, published_splits
+from fslcli.data.catalog import CATALOG
+from fslcli.data.splitting import misplaced_classes
 from fslcli.engine.split import SplitImages
 from fslcli.errors import UserError, short_list
 from fslcli.pipeline.images import Dataset, MissingData, images_for
+from fslcli.pipeline.overlap import rows_to_keep
 from fslcli.pipeline.run import REVISIONS, Run
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import note, progress
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from fslcli.engine.extraction import Extractor
 
 OVERLAP_CAVEAT, NO_BASE_CAVEAT = "overlap allowed", "no base split"
+SPLIT_CAVEAT = "not the published split"
 
 
 def features_for(
@@ -37,18 +40,26 @@ def features_for(
     inputs: dict[str, File] = {"backbone": backbone, "images": images}
     files = {split: images for split in images.identities if split != "base"}
     caveats = [OVERLAP_CAVEAT] if settings.overlap == "allow" else []
+    if has_other_split := _has_other_split(dataset, images):
+        caveats.append(SPLIT_CAVEAT)
+    stored_spec, spec = BackboneFile(backbone).info.spec, backbone.info.spec
+    if spec.fit != ("squash" if dataset.folder and not backbone.info.dataset else stored_spec.fit):
+        caveats.append(f"fit={spec.fit}")
+    # The backbone's fingerprint covers only the preprocessing that is stored with it.
+    preprocessing = [] if spec == stored_spec else [f"fit={spec.fit} zoom={spec.zoom}"]
     if "base" in settings.splits:
         try:
             base = _base_images(run.workspace, backbone, images)
         except (MissingData, MissingInput):
             caveats.append(NO_BASE_CAVEAT)
             note(
-                f"Going on without a base split, since the images of {backbone.info.dataset} are not "
-                "in the workspace. To add them, run `fsl extract-features` on that data set."
+                f"Going on without a base split, since the images of {backbone.info.dataset} are "
+                "not in the workspace. To add them, run `fsl extract-features` on that data set."
             )
         else:
             if "base" in base.identities:
                 files["base"] = inputs["base_images"] = base
+    compared = _images_to_compare(run.workspace, backbone, dataset, images, files.get("base"))
     files = {split: files[split] for split in SPLITS if split in files and split in settings.splits}
     if not files:
         raise UserError(
@@ -57,25 +68,26 @@ def features_for(
         )
 
     def make(scratch: Path) -> Content:
-        dropped = _classes_to_drop(backbone, images, settings)
+        keep = rows_to_keep(backbone, images, compared, settings, dataset.is_catalogued)
         extractor = cache(lambda: load_extractor(run, backbone))
         arrays: Arrays = {}
         identities, split_keys = {}, {}
         for split, file in files.items():
-            kept = _without_classes(file, split, set() if split == "base" else dropped)
+            kept = _kept_part(file, split, keep.get(split))
             if not kept:
                 continue
             split_arrays, split_images, identities[split] = kept
             views = 1 if split == "base" else settings.views  # No base image is ever classified.
-            sources = backbone.fingerprint, file.fingerprint, identities[split]
+            sources = backbone.fingerprint, file.fingerprint, identities[split], *preprocessing
             split_keys[split] = digest(REVISIONS["features"], *sources, views, run.arithmetic)
             features = _extracted_before(run, split, split_keys[split]) or extract_split(
                 ChunkStore(scratch / split), extractor(), split_images, split, views
             )
             arrays |= in_group(split, split_arrays | {"features": features})
+        has_all_rows = all(mask.all() for mask in keep.values())
         info = FeaturesInfo(
             dataset=dataset.name,
-            complete=bool(images.info.complete) and not dropped,
+            complete=bool(images.info.complete) and has_all_rows and not has_other_split,
             backbone=backbone.info,
             identity=identities,
             split_keys=split_keys,
@@ -87,10 +99,15 @@ def features_for(
     # The images file does not tell a folder from the catalogued set that it is called like.
     other_name = [dataset.name] if dataset.name != images.info.dataset else []
     label = f"{images.info.dataset}-{backbone.info.title}"
-    entry = run.entry(
-        FeaturesFile, label, values_of(settings), inputs, other_name + caveats or None
-    )
+    extra = other_name + caveats + preprocessing + ([compared.fingerprint] if compared else [])
+    entry = run.entry(FeaturesFile, label, values_of(settings), inputs, extra or None)
     return run.get_or_make(entry, make)
+
+
+def backbone_of(workspace: Workspace, features: FeaturesFile) -> BackboneFile:
+    """The backbone that gave these features, with the preprocessing that it had for them."""
+    backbone = workspace.input_of(features, "backbone", BackboneFile)
+    return backbone.prepared_as(features.backbone or backbone.info)
 
 
 def load_extractor(run: Run, backbone: BackboneFile, middle: bool = False) -> "Extractor":
@@ -148,55 +165,50 @@ def _was_trained_on(backbone: BackboneFile, images: ImagesFile) -> bool:
     )
 
 
-def _classes_to_drop(
-    backbone: BackboneFile, images: ImagesFile, settings: ExtractSettings
-) -> set[str]:
-    """The evaluated classes that the backbone was trained on. By default they are an error."""
-    if settings.overlap == "allow":
-        return set()
-    seen, backbone_splits = set(backbone.class_names), published_splits(backbone.info.dataset)
-    if not seen & backbone_splits.keys():
-        seen |= {name for name, split in backbone_splits.items() if split == "base"}
-    splits = {"val", "novel"} & images.identities.keys() & set(settings.splits)
-    evaluated = {name for split in splits for name in images.read_names(f"{split}/classes")}
-    # Files that only number their classes still hold the published ones.
-    published, unnamed = (
-        published_splits(images.info.dataset) if images.info.catalogued else {},
-        set(),
-    )
-    if not evaluated & published.keys():
-        unnamed = {name for name, split in published.items() if split in splits}
-    shared = seen & (evaluated | unnamed)
-    if shared and (settings.overlap == "refuse" or shared & unnamed):
-        remedies = "`--set overlap=allow` to keep them"
-        if not shared & unnamed:
-            remedies = f"`--set overlap=drop` to leave them out, or {remedies}"
-        raise UserError(
-            f"{len(shared)} evaluated classes of {images.info.dataset} are base classes of the "
-            f"backbone, which would inflate the results: {short_list(sorted(shared))}. "
-            f"Run `fsl extract-features` with {remedies}."
-        )
-    return shared
+def _images_to_compare(
+    workspace: Workspace,
+    backbone: BackboneFile,
+    dataset: Dataset,
+    images: ImagesFile,
+    base: ImagesFile | None,
+) -> ImagesFile | None:
+    """The backbone's training images, if `images` may repeat them under other class names."""
+    trained_on = backbone.info.dataset
+    if not trained_on or (dataset.is_catalogued and trained_on in CATALOG):
+        return None  # Between published sets, the class names tell.
+    training = workspace.find_input(backbone, "images", ImagesFile) or base
+    return training if training and training.fingerprint != images.fingerprint else None
 
 
-def _without_classes(
-    file: ImagesFile, split: str, dropped: set[str]
+def _has_other_split(dataset: Dataset, images: ImagesFile) -> bool:
+    """Whether a catalogued set's files divide its classes differently from the papers."""
+    if not dataset.is_catalogued:
+        return False
+    splits, published = images.identities, CATALOG[dataset.name].images
+    counts = tuple(images.shapes[f"{split}/labels"][0] for split in splits)
+    found = [(split, name) for split in splits for name in images.read_names(f"{split}/classes")]
+    is_divided_otherwise = sum(counts) == sum(published) and counts != published
+    return is_divided_otherwise or bool(misplaced_classes(dataset.name, found))
+
+
+def _kept_part(
+    file: ImagesFile, split: str, keep: np.ndarray | None
 ) -> tuple[Arrays, SplitImages, str] | None:
-    """What is left of a split: its labels and classes, its images, and its identity."""
+    """The labels and classes, the images and the identity of the rows in the mask `keep`."""
     names, labels = file.read_names(f"{split}/classes"), file.read(f"{split}/labels")
     stored, identity = file.map(f"{split}/images"), file.identities[split]
-    keep = np.array([name not in dropped for name in names])
-    if keep.all():
+    if keep is None or keep.all():
         return {"labels": labels, "classes": names}, SplitImages(stored), identity
     if not keep.any():
         return None
-    rows = np.flatnonzero(keep[labels])
-    arrays: Arrays = {
-        "rows": rows,
-        "labels": (keep.cumsum() - 1)[labels[rows]],
-        "classes": [name for name in names if name not in dropped],
-    }
-    return arrays, SplitImages(stored, rows), digest(identity, keep.tolist())
+    rows = np.flatnonzero(keep)
+    kept_labels, new_labels = np.unique(labels[rows], return_inverse=True)
+    is_kept = np.isin(np.arange(len(names)), kept_labels)
+    classes = [names[label] for label in kept_labels]
+    arrays: Arrays = {"rows": rows, "labels": new_labels, "classes": classes}
+    has_whole_classes = np.array_equal(keep, is_kept[labels])
+    mask = is_kept if has_whole_classes else keep
+    return arrays, SplitImages(stored, rows), digest(identity, mask.tolist())
 
 
 def _extracted_before(run: Run, split: str, split_key: str) -> Blocks | None:
@@ -238,6 +250,6 @@ def require_images(features: FeaturesFile, who: str) -> None:
     if "backbone" not in features.inputs:
         raise UserError(
             f"{who} needs the images and their backbone, and {features.path} holds imported "
-            "features only. Import the checkpoint with `fsl import` and start from that, or choose "
-            "a probe such as firth or dc."
+            "features only. Import the checkpoint with `fsl import` and start from that, or "
+            "choose a probe such as firth or dc."
         )

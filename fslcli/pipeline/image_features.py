@@ -1,4 +1,4 @@
-"""Features of single images, cached by content, so that adding a class costs only its own images."""
+"""Features of single images, cached by content, so that a new class costs only its own images."""
 
 import json
 from functools import cached_property
@@ -9,6 +9,7 @@ import numpy as np
 
 from fslcli.data.folders import as_text
 from fslcli.engine.split import SplitImages
+from fslcli.errors import UserError
 from fslcli.pipeline.features import load_extractor
 from fslcli.pipeline.run import REVISIONS, Run
 from fslcli.runtime.progress import progress
@@ -24,18 +25,18 @@ if TYPE_CHECKING:
 
 THUMBNAIL_SIDE = 32
 
+Decoded = tuple[np.ndarray, np.ndarray]
+"""An image as the backbone takes it, and its thumbnail."""
+
 
 class ImageFeatureCache:
     """New rows are only ever appended. Of two rows for one image, the later one counts."""
 
     def __init__(self, run: Run, backbone: BackboneFile) -> None:
         self.run, self.backbone = run, backbone
-        self.key = digest(
-            "image features and thumbnails",
-            REVISIONS["features"],
-            backbone.fingerprint,
-            run.arithmetic,
-        )
+        preprocessing = backbone.info.model_dump(mode="json", include={"spec", "decoding"})
+        sources = backbone.fingerprint, preprocessing
+        self.key = digest("image features", REVISIONS["features"], *sources, run.arithmetic)
         self.store = ChunkStore(run.workspace.image_features / self.key[:24])
         self.rows: dict[str, int] = {}
 
@@ -52,49 +53,59 @@ class ImageFeatureCache:
         return list(json.loads(path.read_text()))
 
     def add_missing(self, files: dict[str, str], description: str) -> None:
-        """`files` maps each image's content hash to its path. Under --force, none counts as cached."""
+        """`files` maps each image's content hash to its path. --force extracts them all again."""
         with self.run.workspace.lock(self.key):
             if not self.run.force:
                 for rows, hashes in self.store.pieces("hashes", self.store.end):
                     self.rows.update(zip(hashes.tolist(), rows, strict=True))
-            if missing := {
-                content: path for content, path in files.items() if content not in self.rows
-            }:
+            missing = {content: path for content, path in files.items() if content not in self.rows}
+            if missing:
                 self._extract(missing, description)
 
     def _extract(self, files: dict[str, str], description: str) -> None:
+        """After an unreadable image the rest are only decoded, to name all bad ones quickly."""
+        from fslcli.data.decode import unreadable
+
+        results = zip(files, thread_map(self._decode, files.values()), strict=True)
+        chunk_size, end = self.extractor.chunk_size(), self.store.end
+        errors: list[UserError] = []
+        with progress(f"Reading the {description}", len(files), "image") as advance:
+            while chunk := list(islice(results, chunk_size)):
+                errors += [result for _, result in chunk if isinstance(result, UserError)]
+                if not errors:
+                    images = {key: result for key, result in chunk if isinstance(result, tuple)}
+                    self._add(range(end, end + len(chunk)), images, files)
+                    end += len(chunk)
+                advance(len(chunk))
+            if errors:
+                raise unreadable(errors)
+
+    def _decode(self, path: str) -> Decoded | UserError:
         from fslcli.data.decode import open_picture, to_square
 
-        spec, end = self.backbone.info.spec, self.store.end
+        spec = self.backbone.info.spec
+        try:
+            image = open_picture(path, spec.side, decoding=self.backbone.info.decoding)
+        except UserError as error:
+            return error
+        return to_square(image, spec.side, spec.fit), to_square(image, THUMBNAIL_SIDE, "squash")
 
-        def load(path: str) -> tuple[np.ndarray, np.ndarray]:
-            image = open_picture(path, spec.side, as_text(path))
-            return to_square(image, spec.side, spec.fit), to_square(image, THUMBNAIL_SIDE, "squash")
-
-        decoded = zip(files, thread_map(load, files.values()), strict=True)
-        chunk_size = self.extractor.chunk_size()
-        with progress(f"Reading the {description}", len(files), "image") as advance:
-            while images := dict(islice(decoded, chunk_size)):
-                squares, thumbnails = map(np.stack, zip(*images.values(), strict=True))
-                features = self.extractor(SplitImages(squares), range(len(images)))
-                for content, row in zip(images, features, strict=True):
-                    check_finite(
-                        row[None], as_text(files[content]), remedy="Try --precision float32."
-                    )
-                rows = range(end, end + len(images))
-                hashes = np.array(list(images))
-                self.store.save(
-                    rows, {"hashes": hashes, "features": features, "thumbnails": thumbnails}
-                )
-                self.rows.update(zip(images, rows, strict=True))
-                end = rows.stop
-                advance(len(images))
+    def _add(self, rows: range, images: dict[str, Decoded], paths: dict[str, str]) -> None:
+        squares, thumbnails = map(np.stack, zip(*images.values(), strict=True))
+        features = self.extractor(SplitImages(squares), range(len(images)))
+        for content, row in zip(images, features, strict=True):
+            check_finite(row[None], as_text(paths[content]), remedy="Try --precision float32.")
+        hashes = np.array(list(images))
+        self.store.save(rows, {"hashes": hashes, "features": features, "thumbnails": thumbnails})
+        self.rows.update(zip(images, rows, strict=True))
 
     def thumbnails(self, hashes: list[str]) -> Blocks:
         """uint8 [image, 32, 32, 3]: each whole image, squashed."""
-        return self.store.take("thumbnails", np.array([self.rows[content] for content in hashes]))
+        return self._take("thumbnails", hashes)
 
     def read(self, hashes: list[str], columns: slice) -> Blocks:
         """Some columns of the features of images that were added."""
-        rows = np.array([self.rows[content] for content in hashes])
-        return self.store.take("features", rows).columns(columns)
+        return self._take("features", hashes).columns(columns)
+
+    def _take(self, name: str, hashes: list[str]) -> Blocks:
+        return self.store.take(name, np.array([self.rows[content] for content in hashes]))

@@ -3,38 +3,32 @@
 import hashlib
 import json
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fslcli.data.catalog import CATALOG, EMBEDDED, identify, published_splits
+from fslcli.data.catalog import CATALOG, EMBEDDED, identify
 from fslcli.data.download import DOWNLOADS, fetch
-from fslcli.data.layouts import Item, Layout, recognise, signature
-from fslcli.data.splitting import assign_splits
+from fslcli.data.items import Item, Layout
+from fslcli.data.layouts import recognise, signature
 from fslcli.errors import UserError, unknown
 from fslcli.pipeline.run import REVISIONS, PathLike
 from fslcli.runtime import distributed
-from fslcli.runtime.progress import note, progress
-from fslcli.settings.images import BackboneSpec
+from fslcli.settings.images import BackboneSpec, InputSettings
 from fslcli.store import cache
 from fslcli.store.atomic import replacing
 from fslcli.store.cache import Entry
 from fslcli.store.chunks import ChunkStore
 from fslcli.store.file import digest
-from fslcli.store.info import ImagesInfo
 from fslcli.store.kinds import ImagesFile
 from fslcli.store.workspace import Workspace, readable_files
-from fslcli.store.writing import Arrays, Content
+from fslcli.store.writing import Content
 
-if TYPE_CHECKING:
-    from fslcli.data.convert import Converter
-
-MAX_CLASSES = 100_000
+USER_SET_REVISION = 1
+"""Raise it when a user's own files convert differently. They are then converted again, and if the
+result is the same as before, everything that was made from it stays cached."""
 
 
 class MissingData(UserError):
@@ -50,9 +44,12 @@ class Dataset:
     folder: Path | None = None
     """Set for the user's own data set."""
     data: Path | None = None
+    """A catalogued set's files, or the images that the lists in `folder` name."""
     download: bool = False
     is_bare_name: bool = True
     """It was given as a name, and not as a path that leads through other folders."""
+    reading: InputSettings = field(default_factory=InputSettings)
+    """The table columns and pixel range of the user's own set."""
 
     @classmethod
     def of(
@@ -64,9 +61,9 @@ class Dataset:
             name, folder = identify(dataset)
         if folder and name in CATALOG:
             name = f"./{name}"
-        if data and (folder or name in EMBEDDED):
+        if data and name in EMBEDDED:
             raise UserError(
-                f"--data says where a named set's files are, and {dataset} needs none. Leave it out."
+                f"--data says where a set's files are, and {dataset} has none. Leave it out."
             )
         data = Path(data).expanduser().resolve() if data else None
         return cls(name, folder, data, download, is_bare_name=not folder or str(dataset) == name)
@@ -85,12 +82,14 @@ def images_for(
 ) -> ImagesFile:
     """The data set at a backbone's input size. `split_seed` splits a folder that has no splits."""
     dataset.require_exists()
-    request = {
+    request: dict[str, Any] = {
         "dataset": dataset.name.removeprefix("./"),
         "side": spec.side,
         "fit": spec.fit,
         "split_seed": split_seed if dataset.folder else None,
     }
+    if dataset.folder:
+        request |= dataset.reading.model_dump(exclude={"fit", "size"}, exclude_defaults=True)
     memory = _SourceMemory(workspace, dataset.name)
     root = layout = source_hash = converted = None
     if distributed.is_main():
@@ -104,7 +103,12 @@ def images_for(
         return ImagesFile(converted)
 
     def make(scratch: Path) -> Content | None:
-        return _convert(ChunkStore(scratch), layout, dataset, request, root) if layout else None
+        from fslcli.pipeline.conversion import Conversion
+
+        name, seed = request["dataset"], request["split_seed"]
+        pixel_range = dataset.reading.value_range
+        conversion = Conversion(name, dataset.is_catalogued, root, spec, seed, pixel_range)
+        return conversion.run(ChunkStore(scratch), layout) if layout else None
 
     def label(file: ImagesFile) -> str:
         return f"{file.info.dataset}-{file.side}px"
@@ -120,11 +124,21 @@ def _read_layout(dataset: Dataset, root: Path | None) -> tuple[Layout, str]:
     """The data set's files, and a hash that changes when any of them does."""
     if not root:
         versions = " ".join(map(version, ("matplotlib", "scikit-learn", "pillow")))
-        return Layout(
-            [], lambda: getattr(import_module("fslcli.data.embedded"), dataset.name)()
-        ), versions
-    layout = recognise(root, dataset.name if dataset.is_catalogued else None)
-    return layout, hashlib.sha256("\n".join(signature(layout.files, root)).encode()).hexdigest()
+        return Layout([], lambda: _embedded(dataset.name)), versions
+    if dataset.folder:
+        layout = recognise(root, None, dataset.reading.columns, dataset.data)
+    else:
+        layout = recognise(root, dataset.name, dataset.reading.columns)
+    lines = list(signature(layout.files, root))
+    if dataset.folder or layout.revision:
+        lines.append(f"revision {layout.revision} {USER_SET_REVISION if dataset.folder else 0}")
+    return layout, hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def _embedded(name: str) -> list[Item]:
+    from fslcli.data import embedded
+
+    return embedded.glyphs() if name == "glyphs" else embedded.digits()
 
 
 class _SourceMemory:
@@ -158,8 +172,8 @@ class _SourceMemory:
         if not self.saved:
             return f"The files of {self.name} are needed."
         return (
-            f"The files of {self.name} are no longer in {self.root / self.saved['source']}, and the "
-            f"workspace holds no copy at {spec.side} px with fit={spec.fit}."
+            f"The files of {self.name} are no longer in {self.root / self.saved['source']}, and "
+            f"the workspace holds no copy at {spec.side} px with fit={spec.fit}."
         )
 
     def record(self, folder: Path, source_hash: str, spec: BackboneSpec, file: ImagesFile) -> None:
@@ -192,69 +206,3 @@ def _download(workspace: Workspace, dataset: Dataset, reason: str) -> Path:
             fetch(source, folder)
             (folder / ".complete").touch()
     return folder.resolve()
-
-
-def _convert(
-    store: ChunkStore, layout: Layout, dataset: Dataset, request: dict[str, Any], root: Path | None
-) -> Content:
-    from fslcli.data.convert import Converter, arrange, stored_side
-
-    name, seed = request["dataset"], request["split_seed"]
-    catalogued = name if dataset.is_catalogued else None
-    items, total = layout.items(), None
-    if isinstance(items, list):  # Check the classes before any image is decoded.
-        wanted = assign_splits({(item.split, item.name) for item in items}, catalogued, seed, root)
-        items = [item for item in items if item.name in wanted]
-        total = len(items)
-    side, items = stored_side(items, request["side"])
-    converter = Converter(
-        side, request["side"], request["fit"], 4 if catalogued == "omniglot" else 1
-    )
-    _decode(store, converter, items, total, name)
-
-    stated, names, hashes = (
-        store.read(array, store.end).tolist() for array in ("splits", "names", "hashes")
-    )
-    found = set(zip(stated, map(converter.unturned, names), strict=True))
-    split_of = assign_splits(found, catalogued, seed, root)
-    splits = arrange(names, hashes, lambda class_name: split_of.get(converter.unturned(class_name)))
-
-    arrays: Arrays = {}
-    for split, part in splits.items():
-        arrays[f"{split}/images"] = store.take("images", part.rows)
-        arrays[f"{split}/labels"] = part.labels
-        # A class that the files only number gets a name that no other data set's class has.
-        arrays[f"{split}/classes"] = [
-            f"{name}/{class_name}" if class_name.startswith(f"{split}#") else class_name
-            for class_name in part.classes
-        ]
-    counts = tuple(len(part.rows) for part in splits.values())
-    complete = bool(catalogued) and CATALOG[name].images in ((), counts)
-    if catalogued and not complete:
-        published = sum(CATALOG[name].images)
-        note(
-            f"These files hold {sum(counts):,} images, and the published {name} has {published:,}."
-        )
-    info = ImagesInfo(
-        dataset=name,
-        complete=complete,
-        identity={split: part.identity for split, part in splits.items()},
-        catalogued=bool(catalogued and published_splits(catalogued)),
-    )
-    return Content(arrays, info)
-
-
-def _decode(
-    store: ChunkStore, converter: "Converter", items: Iterable[Item], total: int | None, name: str
-) -> None:
-    """Decode the items that the store does not hold yet."""
-    end, classes = store.end, set()
-    done = end // converter.turns
-    with progress(f"Converting {name}", total, "image", done) as advance:
-        for chunk in converter.decode(islice(items, done, None), advance):
-            classes |= set(chunk["names"].tolist())
-            if len(classes) > MAX_CLASSES:
-                raise UserError(f"A data set may have at most {MAX_CLASSES:,} classes.")
-            rows = range(end, end + len(chunk["images"]))
-            store.save(rows, chunk)
-            end = rows.stop

@@ -12,8 +12,10 @@ from fslcli.pipeline.images import Dataset
 from fslcli.pipeline.run import Run
 from fslcli.settings.base import Overrides, build
 from fslcli.settings.images import SPLITS, BackboneSpec, published_input
+from fslcli.store import cache
+from fslcli.store.cache import Entry
 from fslcli.store.file import digest
-from fslcli.store.foreign import read_checkpoint, read_features
+from fslcli.store.foreign import TORCH_SUFFIXES, holds_features, read_checkpoint, read_features
 from fslcli.store.info import BackboneInfo, FeaturesInfo
 from fslcli.store.kinds import BackboneFile, FeaturesFile
 from fslcli.store.writing import Arrays, Content, in_group
@@ -24,18 +26,23 @@ def _content_hash(path: Path) -> str:
     return content_hash(path)
 
 
-def imported_features(run: Run, splits: dict[str, Path], dataset: str) -> FeaturesFile:
+def imported_features(
+    run: Run, splits: dict[str, Path], label_files: dict[str, Path], dataset: str
+) -> FeaturesFile:
+    """`label_files` has the labels of the splits whose own files have none."""
     hashes = {split: _content_hash(path) for split, path in splits.items()}
     if len(set(hashes.values())) < len(hashes):
         raise UserError(
             "The same features were given for two splits. Each split needs its own classes."
         )
+    for split, path in label_files.items():
+        hashes[split] = digest(hashes[split], _content_hash(path))
 
     def make(scratch: Path) -> Content:
         arrays: Arrays = {}
         shapes = {}
         for split, path in splits.items():
-            features, labels, classes = read_features(path)
+            features, labels, classes = read_features(path, label_files.get(split))
             arrays |= in_group(split, {"features": features, "labels": labels, "classes": classes})
             shapes[split] = features.shape
         if len({length for _, length in shapes.values()}) > 1:
@@ -61,7 +68,7 @@ def imported_features(run: Run, splits: dict[str, Path], dataset: str) -> Featur
 def checkpoint_spec(
     network: dict[str, Any], dataset: Dataset, overrides: Overrides
 ) -> BackboneSpec:
-    """A checkpoint holds no input size, normalisation or channel order. They follow from its data."""
+    """A checkpoint has no input size, normalisation or channel order. Its data set gives them."""
     dataset.require_exists()
     is_s2m2 = network["name"] == "wrn28"
     # RFS, SKD and IER train on tieredImageNet's arrays as they are stored, with blue first.
@@ -87,5 +94,20 @@ def imported_backbone(
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
 
+    return run.get_or_make(_backbone_entry(run, path, dataset, overrides), make)
+
+
+def _backbone_entry(
+    run: Run, path: Path, dataset: Dataset, overrides: dict[str, Any]
+) -> Entry[BackboneFile]:
     label, extra = f"{dataset.name}-{path.stem}", (dataset.name, _content_hash(path))
-    return run.get_or_make(run.entry(BackboneFile, label, overrides, {}, extra), make)
+    return run.entry(BackboneFile, label, overrides, {}, extra)
+
+
+def is_checkpoint(run: Run, path: Path, dataset: Dataset | None, overrides: dict[str, Any]) -> bool:
+    """A torch file may hold weights or features. One imported before need not be opened."""
+    if path.suffix.lower() not in TORCH_SUFFIXES:
+        return False
+    if dataset and cache.find(run.workspace, _backbone_entry(run, path, dataset, overrides)):
+        return True
+    return not holds_features(path)

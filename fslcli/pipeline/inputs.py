@@ -1,7 +1,8 @@
 """A command's inputs: enough to resolve its settings, and the way from them to its features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fslcli.errors import UserError
 from fslcli.pipeline.backbones import timm_backbone
@@ -12,7 +13,8 @@ from fslcli.pipeline.sources import SOURCE_KINDS, NoSource, SourceFile, find_sou
 from fslcli.pipeline.support import SupportSet, support_features
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import note
-from fslcli.settings.images import ExtractSettings
+from fslcli.settings.base import Overrides, as_toml, build, flatten
+from fslcli.settings.images import ExtractSettings, InputSettings
 from fslcli.store.info import BackboneInfo
 from fslcli.store.kinds import BackboneFile, FeaturesFile, LabelsFile
 
@@ -32,38 +34,65 @@ class InputFlags:
     unlabeled: PathLike | None = None
 
     def find(
-        self, run: Run, kinds: Sequence[str] = SOURCE_KINDS, required: bool = True
+        self,
+        run: Run,
+        kinds: Sequence[str] = SOURCE_KINDS,
+        required: bool = True,
+        overrides: Overrides | None = None,
     ) -> "Inputs":
         """Find the inputs without making or downloading anything.
 
         With `required` false, which is for --show-config, there may be no file to start from.
+        Of the command's `overrides`, this takes the keys of `InputSettings`.
         """
+        given = split_overrides(overrides)[0]
+        settings = build(InputSettings, given)
+        size = settings.size if "size" in given else None
         if self.unlabeled and not self.support:
             raise UserError("--unlabeled adds a pool to a support set. Give that with --support.")
-        if self.support and self.dataset:
-            raise UserError(
-                "--support uses your own images, and --dataset a data set. Give one of the two."
-            )
         if self.support:
-            if distributed.world_size() > 1:
-                raise UserError(
-                    "--support is one task, which one process does. Run it without torchrun."
-                )
-            support = SupportSet.read(self.support, self.unlabeled)
-            backbone = self.backbone or (None if self.paths else DEFAULT_SUPPORT_BACKBONE)
-            source = find_source(run.workspace, self.paths, None, backbone, ["backbone"])
-            return Inputs(run, source, support=support)
+            inputs = self._find_support(run, settings, size)
+        else:
+            inputs = self._find_episodes(run, kinds, required, settings, size)
+        inputs = replace(inputs, given_settings=given)
+        inputs.check_settings()
+        return inputs
 
-        dataset = Dataset.of(self.dataset, self.data, self.download) if self.dataset else None
-        try:
-            inputs = Inputs(
-                run, find_source(run.workspace, self.paths, dataset, self.backbone, kinds)
+    def _find_support(self, run: Run, settings: InputSettings, size: int | None) -> "Inputs":
+        assert self.support
+        if self.dataset or self.download:
+            raise UserError(
+                "--support uses your own images, and --dataset and --download are for a data set. "
+                "Give one of the two."
             )
+        if distributed.world_size() > 1:
+            raise UserError(
+                "--support is one task, which one process does. Run it without torchrun."
+            )
+        support = SupportSet.read(self.support, self.unlabeled, self.data, settings)
+        backbone = self.backbone or (None if self.paths else DEFAULT_SUPPORT_BACKBONE)
+        source = find_source(run.workspace, self.paths, None, backbone, ["backbone"], size)
+        return Inputs(run, source, support=support)
+
+    def _find_episodes(
+        self,
+        run: Run,
+        kinds: Sequence[str],
+        required: bool,
+        settings: InputSettings,
+        size: int | None,
+    ) -> "Inputs":
+        dataset = Dataset.of(self.dataset, self.data, self.download) if self.dataset else None
+        if dataset and dataset.folder:
+            dataset = replace(dataset, reading=settings)
+        try:
+            source = find_source(run.workspace, self.paths, dataset, self.backbone, kinds, size)
         except NoSource as error:
             if required:
                 raise
             note(f"{error}\nThese are the settings for the published backbone.")
             return Inputs(run, None, dataset)
+        inputs = Inputs(run, source)
         if inputs.is_support and dataset:
             raise UserError(
                 "These labels belong to a support set of your own. Leave out --dataset."
@@ -75,6 +104,12 @@ class InputFlags:
         return replace(inputs, dataset=dataset)
 
 
+def split_overrides(overrides: Overrides | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values of `InputSettings`, and all the others."""
+    others = flatten(overrides)
+    return {key: others.pop(key) for key in InputSettings.model_fields if key in others}, others
+
+
 @dataclass(frozen=True)
 class Inputs:
     run: Run
@@ -83,11 +118,68 @@ class Inputs:
     dataset: Dataset | None = None
     """Set if the flags ask for one. Otherwise the source's own data set is meant."""
     support: SupportSet | None = None
+    given_settings: Overrides = field(default_factory=dict)
+    """The values of `InputSettings` that the user gave."""
 
     @property
     def backbone(self) -> BackboneInfo | None:
-        """None for imported features."""
-        return self.source.backbone if isinstance(self.source, SourceFile) else self.source
+        """The backbone, with the preprocessing for these inputs. None for imported features."""
+        stated = self.source.backbone if isinstance(self.source, SourceFile) else self.source
+        is_made = isinstance(self.source, FeaturesFile | LabelsFile)
+        return self._prepared(stated) if stated and not is_made else stated
+
+    @property
+    def _has_own_images(self) -> bool:
+        return bool(self.support or (self.dataset and self.dataset.folder))
+
+    def _prepared(self, backbone: BackboneInfo) -> BackboneInfo:
+        """The user's own images are seen whole, unless they ask for the backbone's centre crop.
+
+        On episodes, a backbone with a base split of its own keeps the preprocessing of that.
+        """
+        if backbone.dataset and not self.support:
+            return backbone
+        spec = backbone.spec
+        fit = self.given_settings.get("fit", "squash" if self._has_own_images else spec.fit)
+        if fit == "squash" and (self._has_own_images or spec.fit == "crop"):
+            spec = spec.model_copy(update={"zoom": 1.0})
+        return backbone.model_copy(update={"spec": spec.model_copy(update={"fit": fit})})
+
+    @property
+    def setting_keys(self) -> list[str]:
+        """The keys of `InputSettings` that have an effect on these inputs."""
+        keys = ["image_column", "label_column", "pixel_range"] if self._has_own_images else []
+        if self.backbone and isinstance(self.source, BackboneFile | BackboneInfo):
+            if self.backbone.recipe == "timm":
+                keys += ["fit", "size"]
+            elif self.support:
+                keys += ["fit"]
+        return keys
+
+    @property
+    def settings(self) -> InputSettings:
+        used = self.backbone.spec.model_dump(include={"fit", "size"}) if self.backbone else {}
+        return build(InputSettings, self.given_settings, used)
+
+    def settings_toml(self) -> str:
+        return as_toml(self.settings, InputSettings.model_fields.keys() - self.setting_keys)
+
+    def check_settings(self) -> None:
+        """A setting without effect is refused, unless it says what the inputs have anyway."""
+        asked = build(InputSettings, self.given_settings)
+        for key in sorted(self.given_settings.keys() - self.setting_keys):
+            value = getattr(asked, key)
+            if key not in ("fit", "size"):
+                if value:
+                    raise UserError(
+                        f"{key} is for your own images, given with --support or --dataset FOLDER. "
+                        "Leave it out."
+                    )
+            elif not self.backbone or value != getattr(self.backbone.spec, key):
+                raise UserError(
+                    f"{key} is fixed for this backbone or file. It can be set with --support, or "
+                    f"for a timm model. `fsl pretrain` calls it backbone.{key}."
+                )
 
     @property
     def labels(self) -> LabelsFile | None:
@@ -133,6 +225,10 @@ class Inputs:
         return self.source if isinstance(self.source, FeaturesFile) else None
 
     def _backbone_file(self) -> BackboneFile:
+        stored = self._stored_backbone()
+        return stored.prepared_as(self._prepared(stored.info))
+
+    def _stored_backbone(self) -> BackboneFile:
         if isinstance(self.source, BackboneFile):
             return self.source
         if isinstance(self.source, BackboneInfo):

@@ -12,8 +12,8 @@ import numpy as np
 from fslcli.engine.method import Method
 from fslcli.errors import UserError, unknown
 from fslcli.methods import METHODS, canonical_name
-from fslcli.pipeline.inputs import Inputs
-from fslcli.settings.base import Overrides, as_toml, build, flatten, values_of
+from fslcli.pipeline.inputs import Inputs, split_overrides
+from fslcli.settings.base import Overrides, as_toml, build, values_of
 from fslcli.settings.episodes import MAX_SHOTS
 from fslcli.settings.images import published_input
 from fslcli.settings.methods import Context, CrossValidationSettings, MethodSettings
@@ -36,6 +36,8 @@ class Config:
     cross_validation: CrossValidationSettings | None = None
     """Set when the result is a classifier."""
     is_support: bool = False
+    input_toml: str = ""
+    """The settings that the images are read with. They are in the key of the features."""
 
     def values(self) -> dict[str, Any]:
         return values_of(self.settings) | (
@@ -45,9 +47,8 @@ class Config:
     def to_toml(self) -> str:
         """A support set decides the episode's shape, so --config must not be given it again."""
         hidden = [key for key in self.values() if self.is_support and _is_shape(key)]
-        return "\n".join(
-            as_toml(part, hidden) for part in (self.settings, self.cross_validation) if part
-        )
+        parts = [as_toml(part, hidden) for part in (self.settings, self.cross_validation) if part]
+        return "\n".join(filter(None, [self.input_toml, *parts]))
 
 
 def resolve_method(
@@ -55,24 +56,35 @@ def resolve_method(
 ) -> Config:
     """The method and settings of `adapt`, or of one row of `benchmark`."""
     name = canonical_name(name or _default_method(inputs))
-    method, given = METHODS[name], flatten(overrides)
+    method, given = METHODS[name], _method_overrides(inputs, overrides)
     if not inputs.is_support:
-        return Config(name, method, _resolve(inputs, name, method, preset, given))
+        settings = _resolve(inputs, name, method, preset, given)
+        return Config(name, method, settings, input_toml=inputs.settings_toml())
 
     folds = given.pop("folds", 2 if method.fine_tunes else 5)
     settings = _resolve(inputs, name, method, preset, given)
     if method.is_transductive(settings):
         raise UserError(
-            f"{name} is transductive here: it needs its queries beforehand, so it cannot make a classifier."
+            f"{name} is transductive here: it needs its queries beforehand, so it cannot make a "
+            "classifier."
         )
-    return Config(
-        name, method, settings, build(CrossValidationSettings, {"folds": folds}), is_support=True
-    )
+    cross_validation = build(CrossValidationSettings, {"folds": folds})
+    return Config(name, method, settings, cross_validation, True, inputs.settings_toml())
 
 
 def resolve_pseudolabel(inputs: Inputs, preset: str | None, overrides: Overrides) -> Config:
-    settings = _resolve(inputs, "pseudolabel", PSEUDOLABEL, preset, flatten(overrides))
-    return Config("pseudolabel", PSEUDOLABEL, settings, is_support=inputs.is_support)
+    name, given = "pseudolabel", _method_overrides(inputs, overrides)
+    settings = _resolve(inputs, name, PSEUDOLABEL, preset, given)
+    return Config(name, PSEUDOLABEL, settings, None, inputs.is_support, inputs.settings_toml())
+
+
+def _method_overrides(inputs: Inputs, overrides: Overrides) -> dict[str, Any]:
+    """Without the input settings, which `InputFlags.find` has applied."""
+    for_inputs, others = split_overrides(overrides)
+    for key, value in for_inputs.items():
+        if inputs.given_settings.get(key) != value:
+            raise UserError(f"{key} holds for all of a command's rows. Give it with --set.")
+    return others
 
 
 def _default_method(inputs: Inputs) -> str:
@@ -93,7 +105,8 @@ def _resolve(
         raise unknown("preset", preset, PRESETS)
     if inputs.is_support and (shape_keys := list(filter(_is_shape, given))):
         raise UserError(
-            f"A support set has its own classes and images, so {shape_keys[0]} does not apply. Leave it out."
+            f"A support set has its own classes and images, so {shape_keys[0]} does not apply. "
+            "Leave it out."
         )
     settings_class, inherited = method.settings_class(), inherited_settings(inputs, method)
     chosen = _support_shape(inputs) | inherited | given

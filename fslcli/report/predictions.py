@@ -4,12 +4,16 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 
-from fslcli.errors import unknown
+from fslcli.errors import UserError, unknown
 from fslcli.report import quality
 from fslcli.report.text import csv_line, printable
 
 FORMATS = ("table", "csv", "jsonl")
+SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+MAX_LABEL_WIDTH = 40
 NONE_OF_THESE = "(none of these)"
 
 
@@ -23,54 +27,81 @@ class Prediction:
     familiarity: float | None = None
     """The cosine with the nearest class, up to 1."""
     top: tuple[tuple[str, float], ...] = ()
+    """The likeliest classes with their probabilities, also for a rejected image."""
     error: str | None = None
     truth: str | None = None
     """The image's own class, when evaluating."""
 
 
-class Lines:
+def format_for(output: Path | None, format: str | None) -> str:
+    """The format that --format or the suffix of -o asks for."""
+    if format and format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    suffix = output.suffix.lower() if output else ""
+    if suffix in ("", ".txt"):
+        return format or "table"
+    if format and SUFFIXES.get(suffix, format) != format:
+        raise UserError(f"-o {output} does not suit --format {format}. Change one of them.")
+    if not format and suffix not in SUFFIXES:
+        raise UserError(
+            f"-o {output}: predictions cannot be written as {suffix}. End the name in .csv, "
+            ".jsonl or .txt, or choose with --format."
+        )
+    return format or SUFFIXES[suffix]
+
+
+class PredictionLines:
     """Each line depends on its own prediction alone, so that output streams."""
 
-    def __init__(self, format: str, classes: Sequence[str], top_k: int) -> None:
-        if format not in FORMATS:
-            raise unknown("format", format, FORMATS)
-        self.format, self.ranks = format, range(2, min(top_k, len(classes)) + 1)
-        self.width = min(40, max(len(name) for name in [*classes, NONE_OF_THESE]))
+    def __init__(self, format: str, classes: Sequence[str], top_k: int, rejects: bool) -> None:
+        """`rejects` adds a column with the likeliest class, which a rejected row would lack."""
+        self.format, self.rejects = format, rejects
+        self.ranks = range(2, min(top_k, len(classes)) + 1)
+        longest = min(MAX_LABEL_WIDTH, max(map(len, classes)))
+        self.label_width = max(longest, len(NONE_OF_THESE))
+        self.guess_width = max(longest, len("best guess"))
 
     def header(self) -> str:
-        if self.format == "csv":
-            further = (
-                f"{column}_{rank}" for rank in self.ranks for column in ("label", "probability")
-            )
-            return csv_line(["path", "label", "probability", "familiarity", *further])
-        return f"{'label':{self.width}}  probability  path\n" if self.format == "table" else ""
+        if self.format == "table":
+            return self._table_row("label", "best guess", "probability", "path")
+        if self.format == "jsonl":
+            return ""
+        columns = ["path", "label", "probability", "familiarity"]
+        for rank in self.ranks:
+            columns += [f"label_{rank}", f"probability_{rank}"]
+        return csv_line([*columns, "best_guess"] if self.rejects else columns)
 
     def line(self, prediction: Prediction) -> str:
-        top = [(name, round(share, 6)) for name, share in prediction.top]
+        (best, probability), *further = ((name, round(share, 6)) for name, share in prediction.top)
+        if self.format == "table":
+            label = prediction.label or NONE_OF_THESE
+            rows = [(label, best, f"{probability:.1%}", prediction.path)]
+            rows += [(f"  {name}", "", f"{share:.1%}", "") for name, share in further]
+            return "".join(self._table_row(*row) for row in rows)
         cells = {
             "path": prediction.path,
             "label": prediction.label,
-            "probability": top[0][1],
+            "probability": probability,
             "familiarity": round(prediction.familiarity or 0, 6),
         }
+        guess = {"best_guess": best} if self.rejects else {}
         if self.format == "csv":
-            return csv_line([*cells.values(), *(cell for pair in top[1:] for cell in pair)])
-        if self.format == "jsonl":
-            ranked = (
-                {"top": [{"label": name, "probability": share} for name, share in top]}
-                if self.ranks
-                else {}
-            )
-            return json.dumps(cells | ranked) + "\n"
-        share = f"{top[0][1]:.1%}" if prediction.label is not None else "-"
-        first = f"{printable(prediction.label or NONE_OF_THESE):{self.width}}  {share:>11}  {printable(prediction.path)}\n"
-        return first + "".join(
-            f"  {printable(name):{self.width - 2}}  {share:11.1%}\n" for name, share in top[1:]
-        )
+            return csv_line([*cells.values(), *chain.from_iterable(further), *guess.values()])
+        top = [{"label": name, "probability": p} for name, p in [(best, probability), *further]]
+        return json.dumps(cells | ({"top": top} if further else {}) | guess) + "\n"
+
+    def _table_row(self, label: str, guess: str, probability: str, path: str) -> str:
+        cells = [printable(label).ljust(self.label_width)]
+        if self.rejects:
+            cells.append(printable(guess).ljust(self.guess_width))
+        cells.append(probability.rjust(len("probability")))
+        if path:
+            cells.append(printable(path))
+        return "  ".join(cells) + "\n"
 
 
 class Tally:
-    """Accuracy on images of the classifier's classes, and how well images of other classes are told from them."""
+    """Accuracy on the classifier's own classes, and how well it recognises strangers to them."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = set(classes)
@@ -79,7 +110,7 @@ class Tally:
         self.rejected_strangers = 0
 
     def add(self, prediction: Prediction) -> None:
-        if (truth := prediction.truth) is None:
+        if (truth := prediction.truth) is None or prediction.error:
             return
         self.familiarities.append((prediction.familiarity or 0, truth in self.classes))
         if truth in self.classes:
@@ -87,13 +118,17 @@ class Tally:
         else:
             self.rejected_strangers += prediction.label is None
 
-    def summary_lines(self) -> Iterator[str]:
+    def summary_lines(self, title: str) -> Iterator[str]:
         if self.confusions:
-            yield from quality.summary_lines(quality.accuracy_of(self.confusions), "Accuracy")
+            yield from quality.summary_lines(quality.accuracy_of(self.confusions), title)
         if strangers := len(self.familiarities) - self.confusions.total():
-            yield f"{strangers:,} images are of classes it does not have; {self.rejected_strangers:,} were rejected."
+            yield (
+                f"{strangers:,} images are of classes that the classifier does not have; "
+                f"{self.rejected_strangers:,} were rejected."
+            )
         if strangers and self.confusions:
             from sklearn.metrics import roc_auc_score
 
-            scores, known = zip(*self.familiarities, strict=True)
-            yield f"AUROC of familiarity, known against other classes: {roc_auc_score(known, scores):.3f}"
+            scores, is_known = zip(*self.familiarities, strict=True)
+            auroc = roc_auc_score(is_known, scores)
+            yield f"AUROC of familiarity, known against other classes: {auroc:.3f}"

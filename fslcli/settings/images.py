@@ -2,9 +2,13 @@
 
 from typing import Any, Literal
 
+from pydantic import field_validator
+
 from fslcli.settings.base import Settings, Several, setting
 
 Colour = tuple[float, float, float]
+ValueRange = tuple[float, float]
+Fit = Literal["squash", "crop"]
 Split = Literal["base", "val", "novel"]
 SPLITS: tuple[Split, ...] = ("base", "val", "novel")
 ARCHITECTURES = ("resnet12", "wrn28", "conv4")
@@ -38,7 +42,7 @@ class BackboneSpec(Settings):
     zoom: float = setting(
         1.0, "Images are resized to size x zoom, then centre-cropped to size.", ge=1, le=2
     )
-    fit: Literal["squash", "crop"] = setting("squash", "How an oblong image becomes square.")
+    fit: Fit = setting("squash", "How an oblong image becomes square.")
     mean: Several[float] = setting(
         (0.5,) * 3, "Channel means, on a scale of 0 to 1.", min_length=3, max_length=3
     )
@@ -51,12 +55,53 @@ class BackboneSpec(Settings):
 
     @property
     def side(self) -> int:
-        """Side of the square that is cropped from."""
+        """Side of the square that images are resized to, before the centre crop to `size`."""
         return int(self.size * self.zoom)
 
 
+class Decoding(Settings):
+    """How the user's own files become 8-bit RGB. A classifier stores this."""
+
+    pixel_range: ValueRange | None = None
+    """The values that become black and white in images of over 8 bits, if the set had any."""
+
+
+class TableSettings(Settings):
+    image_column: str = setting("", "The table's column of images. Empty: found by content.")
+    label_column: str = setting(
+        "", "Its column of labels, or its one-hot columns as A,B,C. Empty: found by content."
+    )
+
+
+class InputSettings(TableSettings):
+    """How a command's images are read. These are resolved before any other setting."""
+
+    fit: Fit = setting(
+        "squash", "squash shows the backbone the whole image, and crop only its centre square."
+    )
+    size: int = setting(224, "Side of a timm model's input, in pixels.", ge=16, le=MAX_SIDE)
+    pixel_range: Several[float] = setting(
+        (), "LOW,HIGH: black and white in images of over 8 bits. Empty: the range of the set."
+    )
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _is_a_range(cls, values: tuple[float, ...]) -> tuple[float, ...]:
+        if values and not (len(values) == 2 and values[0] < values[1]):
+            raise ValueError("it takes two numbers, the lower first")
+        return values
+
+    @property
+    def columns(self) -> TableSettings:
+        return TableSettings(image_column=self.image_column, label_column=self.label_column)
+
+    @property
+    def value_range(self) -> ValueRange | None:
+        return (self.pixel_range[0], self.pixel_range[1]) if self.pixel_range else None
+
+
 def published_input(dataset: str, s2m2: bool) -> dict[str, Any]:
-    """The input that the papers' backbones take: RFS, SKD and IER share one, and S2M2 has its own."""
+    """The input of the papers' backbones. RFS, SKD and IER share one, and S2M2 has its own."""
     small = 32 if dataset in CIFAR_SETS else 28 if dataset in CHARACTER_SETS else None
     if s2m2:
         return {"size": small or 80, "zoom": 1.15, **NORMALISATIONS["imagenet"]}

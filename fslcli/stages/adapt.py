@@ -7,12 +7,12 @@ from typing import Unpack
 from fslcli.errors import UserError
 from fslcli.pipeline.classifiers import classifier_for
 from fslcli.pipeline.inputs import InputFlags, Inputs
+from fslcli.pipeline.notes import print_notes
+from fslcli.pipeline.predictions import report_held_out
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
 from fslcli.pipeline.settings import Config, resolve_method
 from fslcli.report import quality
-from fslcli.report.text import printable
-from fslcli.runtime.progress import note
 from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.episodes import episode_flags
 
@@ -44,9 +44,8 @@ def adapt(
     """
     run = Run.of(**options)
     overrides = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
-    inputs = InputFlags(
-        as_list(source), backbone, dataset, data, download, support, unlabeled
-    ).find(run)
+    flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
+    inputs = flags.find(run, overrides=overrides)
     config = resolve_method(inputs, method, preset, overrides)
     if inputs.is_support:
         return _make_classifier(inputs, config)
@@ -60,20 +59,27 @@ def _make_classifier(inputs: Inputs, config: Config) -> Path:
     if inputs.support:
         if method.needs_teacher and "base" in method.needs and not inputs.support.pool:
             raise UserError(
-                f"{config.name} also learns from images without labels. Give a folder of them with --unlabeled."
+                f"{config.name} also learns from images without labels. Give a folder of them "
+                "with --unlabeled."
             )
         if inputs.support.pool and not method.needs_teacher:
             raise UserError(
                 f"{config.name} makes no use of --unlabeled. Choose felmi or labelhalluc."
             )
+    if inputs.backbone:
+        spec, origin = inputs.backbone.spec, inputs.backbone.dataset
+        trained = f", trained on {origin}" if origin else ""
+        print_notes([f"Backbone: {inputs.backbone.title}{trained}, at {spec.size} px ({spec.fit})"])
     features = inputs.features(with_images=method.fine_tunes or method.needs_teacher)
     classifier = classifier_for(inputs.run, features, config, inputs.labels)
-    for line in quality.summary_lines(classifier.info.report):
-        note(printable(line))
+    print_notes(quality.summary_lines(classifier.info.report))
+    if support := inputs.support:
+        report_held_out(inputs.run, classifier, support.held_out, set(support.photos.hashes))
     return classifier.path
 
 
 def show_config(
     run: Run, flags: InputFlags, method: str | None, preset: str | None, overrides: Overrides
 ) -> str:
-    return resolve_method(flags.find(run, required=False), method, preset, overrides).to_toml()
+    inputs = flags.find(run, required=False, overrides=overrides)
+    return resolve_method(inputs, method, preset, overrides).to_toml()

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Unpack
 
-from fslcli.pipeline.inputs import InputFlags
+from fslcli.pipeline.inputs import InputFlags, split_overrides
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
-from fslcli.settings.base import Overrides, build
+from fslcli.settings.base import Overrides, as_toml, build
 from fslcli.settings.images import ExtractSettings
 
 
@@ -19,12 +19,18 @@ def extract_features(
     settings: Overrides | None = None,
     **options: Unpack[RunOptions],
 ) -> Path:
-    """Compute a backbone's features of its own data set or of another. Returns their file's path."""
+    """Compute a backbone's features of its own data set or of another, and return their path."""
     run, resolved = Run.of(**options), extraction_settings(settings)
     run.check_output("features")
-    inputs = InputFlags(as_list(source), backbone, dataset, data, download).find(run, ["backbone"])
-    return inputs.extract(run, resolved).path
+    flags = InputFlags(as_list(source), backbone, dataset, data, download)
+    return flags.find(run, ["backbone"], overrides=settings).extract(run, resolved).path
 
 
 def extraction_settings(overrides: Overrides | None) -> ExtractSettings:
-    return build(ExtractSettings, overrides, owner="extract-features")
+    return build(ExtractSettings, split_overrides(overrides)[1], owner="extract-features")
+
+
+def show_config(run: Run, flags: InputFlags, overrides: Overrides) -> str:
+    inputs = flags.find(run, ["backbone"], required=False, overrides=overrides)
+    parts = inputs.settings_toml(), as_toml(extraction_settings(overrides))
+    return "\n".join(filter(None, parts))

@@ -46,7 +46,7 @@ def pseudolabel(
         raise UserError("Give the images to label with --unlabeled.")
     overrides = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
     flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
-    inputs = flags.find(run, SOURCE_KINDS)
+    inputs = flags.find(run, SOURCE_KINDS, overrides=overrides)
     config = resolve_pseudolabel(inputs, preset, overrides)
     run.check_output("labels")
     labels = labels_for(run, inputs.features(with_images=True), config)
@@ -56,6 +56,5 @@ def pseudolabel(
 
 
 def show_config(run: Run, flags: InputFlags, preset: str | None, overrides: Overrides) -> str:
-    return resolve_pseudolabel(
-        flags.find(run, SOURCE_KINDS, required=False), preset, overrides
-    ).to_toml()
+    inputs = flags.find(run, SOURCE_KINDS, required=False, overrides=overrides)
+    return resolve_pseudolabel(inputs, preset, overrides).to_toml()

@@ -9,56 +9,122 @@ import h5py
 import numpy as np
 
 from fslcli.data.pickles import check_data_file, load_pickle
-from fslcli.errors import UserError
+from fslcli.errors import UserError, short_list
 from fslcli.store.hdf5 import BLOCK_BYTES, MAX_EXPANSION, open_hdf5
 from fslcli.store.kinds import check_finite
 
-CHECKPOINT_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt")
+TORCH_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt")
 _PREFIXES = ("module.", "feature.")
 _HEADS = ("classifier", "rot_classifier", "eq_head", "inv_head", "linear")
-_LAYOUTS = "all_feats in HDF5 (S2M2), a pickled dictionary from label to vectors (DC), or features and labels in an .npz"
+_FEATURE_KEYS = ("features", "feats", "embeddings", "feature", "x", "X")
+_LABEL_KEYS = ("labels", "targets", "label", "y")
+_LAYOUTS = (
+    "an array [n, d] in a .npy or torch file, features and labels in an .npz or torch file, "
+    "all_feats in HDF5 (S2M2), or a pickled dictionary from label to vectors (DC)"
+)
+_CHECKPOINTS = "a checkpoint of RFS, SKD, IER or S2M2"
+_READ_ERRORS = ValueError, TypeError, IndexError, KeyError, EOFError, zipfile.BadZipFile
+
+FeaturesAndLabels = tuple[np.ndarray, np.ndarray | None]
 
 
-def read_features(path: Path) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """float32 features [n, d], labels from 0, and the class names: the file's own labels, as text."""
+def read_features(path: Path, labels_path: Path | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """float32 features [n, d], labels from 0, and the file's own labels as class names."""
     check_data_file(path)
-    reader = (
-        _read_hdf5
-        if h5py.is_hdf5(path)
-        else _read_npz
-        if path.suffix.lower() == ".npz"
-        else _read_pickle
-    )
     try:
-        features, labels = reader(path)
+        features, labels = _read_hdf5(path) if h5py.is_hdf5(path) else _unpack(_load(path))
         with np.errstate(over="ignore"):
-            features = np.ascontiguousarray(features, np.float32)
-    except (ValueError, TypeError, IndexError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            features = np.asarray(features, np.float32)
+    except _READ_ERRORS as error:
         raise UserError(
             f"{path} cannot be read as features ({error}). Expected {_LAYOUTS}."
         ) from None
+    if labels is not None and labels_path:
+        raise UserError(f"{path} has labels of its own. Leave out {labels_path}.")
+    if labels is None:
+        if not labels_path:
+            raise UserError(
+                f"{path} holds features without labels. Give their file with --labels, or with "
+                "--base-labels or --val-labels for those splits."
+            )
+        labels = _read_labels(labels_path)
     labels = labels.squeeze(1) if labels.shape[1:] == (1,) else labels
+    if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)  # They were one-hot.
+    if features.shape[:1] != labels.shape and features.shape[1:] == labels.shape:
+        features = features.T  # Tip-Adapter's caches have a column for each image.
     if features.ndim != 2 or 0 in features.shape or labels.shape != features.shape[:1]:
         raise UserError(
-            f"{path} has features of shape {features.shape} and labels of shape {labels.shape}, not [n, d] and [n]."
+            f"{path} has features of shape {features.shape} and labels of shape {labels.shape}, "
+            "not [n, d] and [n]."
         )
     check_finite(features, path)
     if labels.dtype.kind == "f":
         if not (np.isfinite(labels) & (labels == labels.round())).all():
-            raise UserError(f"{path} has labels that are neither whole numbers nor text.")
+            raise UserError(
+                f"{labels_path or path} has labels that are neither whole numbers nor text."
+            )
         labels = labels.astype(np.int64)
     classes, positions = np.unique(labels, return_inverse=True)
-    return (
-        features,
-        positions,
-        [
-            each.decode(errors="replace") if isinstance(each, bytes) else str(each)
-            for each in classes.tolist()
-        ],
+    names = [
+        name.decode(errors="backslashreplace") if isinstance(name, bytes) else str(name)
+        for name in classes.tolist()
+    ]
+    return np.ascontiguousarray(features), positions, names
+
+
+def _read_labels(path: Path) -> np.ndarray:
+    """An array, or text with a label on each line."""
+    check_data_file(path)
+    try:
+        if path.suffix.lower() in (".txt", ".csv"):
+            lines = path.read_text("utf-8-sig").splitlines()
+            return np.array([line.strip() for line in lines if line.strip()])
+        return _as_array(_load(path))
+    except _READ_ERRORS as error:
+        raise UserError(
+            f"{path} cannot be read as labels ({error}). Expected an array in a .npy or torch "
+            "file, or a .txt file with one label per line."
+        ) from None
+
+
+def _load(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in TORCH_SUFFIXES:
+        return _load_torch(path)
+    if suffix == ".npy":  # A memory map checks the header's shape against the file's size.
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    return _load_npz(path) if suffix == ".npz" else load_pickle(path)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    """From an array, a tensor, or a list of them."""
+    if isinstance(value, list | tuple):
+        return np.stack(list(map(_as_array, value)))
+    if hasattr(value, "detach"):  # A tensor. NumPy has no bfloat16.
+        value = (value.float() if value.is_floating_point() else value).detach().numpy()
+    if (array := np.asarray(value)).dtype.kind not in "biufSU":
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return array
+
+
+def _unpack(loaded: Any) -> FeaturesAndLabels:
+    if isinstance(loaded, tuple | list) and len(loaded) == 2 and _as_array(loaded[0]).ndim == 2:
+        return _as_array(loaded[0]), _as_array(loaded[1])
+    if not isinstance(loaded, dict):
+        return _as_array(loaded), None
+    features, labels = (
+        next((_as_array(loaded[key]) for key in keys if key in loaded), None)
+        for keys in (_FEATURE_KEYS, _LABEL_KEYS)
     )
+    if features is not None and features.ndim == 2 and (labels is not None or len(loaded) == 1):
+        return features, labels
+    by_label = {label: _as_array(vectors) for label, vectors in loaded.items() if len(vectors)}
+    labels = np.repeat(list(by_label), list(map(len, by_label.values())))
+    return np.concatenate(list(by_label.values())), labels
 
 
-def _read_hdf5(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _read_hdf5(path: Path) -> FeaturesAndLabels:
     with open_hdf5(path) as reader:
         if "format_version" in reader.root.attrs:
             raise UserError(
@@ -74,58 +140,58 @@ def _read_hdf5(path: Path) -> tuple[np.ndarray, np.ndarray]:
         return features[:count], labels[:count]
 
 
-def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _load_npz(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
-        if (
-            sum(member.file_size for member in archive.infolist())
-            > MAX_EXPANSION * path.stat().st_size + BLOCK_BYTES
-        ):
-            raise UserError(
-                f"{path} unpacks to over {MAX_EXPANSION} times its size, which features never do."
-            )
+        unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > MAX_EXPANSION * path.stat().st_size + BLOCK_BYTES:
+        raise UserError(
+            f"{path} unpacks to over {MAX_EXPANSION} times its size, which features never do."
+        )
     with np.load(path, allow_pickle=False) as arrays:
-        return arrays["features"], arrays["labels"]
+        if len(arrays.files) == 1:
+            return arrays[arrays.files[0]]
+        known = {key: arrays[key] for key in arrays.files if key in _FEATURE_KEYS + _LABEL_KEYS}
+        if known.keys().isdisjoint(_FEATURE_KEYS):
+            raise ValueError(f"its arrays are called {short_list(arrays.files)}")
+        return known
 
 
-def _read_pickle(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    table = load_pickle(path)
-    if not isinstance(table, dict):
-        raise TypeError(f"it holds a {type(table).__name__}")
-    filled = {label: vectors for label, vectors in table.items() if len(vectors)}
-    labels = np.repeat(list(filled), list(map(len, filled.values())))
-    return np.concatenate([np.stack(vectors) for vectors in filled.values()]), labels
-
-
-def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The backbone's tensors, and what they tell of its name, width and recipe."""
+def _load_torch(path: Path) -> Any:
     import torch
 
     check_data_file(path)
     try:
-        with torch.serialization.safe_globals(
-            [argparse.Namespace]
-        ):  # RFS stores its options beside the weights.
-            loaded = torch.load(path, "cpu", weights_only=True)
+        # RFS stores its options beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        cause = (
-            "holds objects that could run code"
-            if "Unsupported global" in str(error)
-            else "is cut or is no torch file"
-        )
+        cause = "is cut short or is not a torch file"
+        if "Unsupported global" in str(error):
+            cause = "holds objects that could run code"
         raise UserError(
-            f"{path} {cause}. Expected a checkpoint of RFS, SKD, IER or S2M2."
+            f"{path} {cause}. Expected tensors of features, or {_CHECKPOINTS}."
         ) from None
-    state = (
-        next((loaded[key] for key in ("model", "state") if key in loaded), loaded)
-        if isinstance(loaded, dict)
-        else None
+
+
+def holds_features(path: Path) -> bool:
+    """Whether a torch file has features, and not the weights of a network."""
+    loaded = _load_torch(path)
+    if not isinstance(loaded, dict):
+        return True
+    return any(key in loaded for key in _FEATURE_KEYS) or not any(
+        key in ("model", "state", "state_dict") or str(key).endswith(".weight") for key in loaded
     )
-    if not isinstance(state, dict) or not all(
-        isinstance(each, torch.Tensor) for each in state.values()
-    ):
-        raise UserError(
-            f"{path} has no weights under 'model' or 'state'. Expected a checkpoint of RFS, SKD, IER or S2M2."
-        )
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The backbone's tensors, and the name, width and recipe that they imply."""
+    import torch
+
+    state = _load_torch(path)
+    if isinstance(state, dict):
+        state = next((state[key] for key in ("model", "state") if key in state), state)
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise UserError(f"{path} has no weights under 'model' or 'state'. Expected {_CHECKPOINTS}.")
 
     weights, heads = {}, set()
     for name, tensor in state.items():
@@ -147,7 +213,8 @@ def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             width = 1.0 if first is None else len(first) / full_width
             return weights, {"name": network, "width": width, "recipe": _recipe(network, heads)}
     raise UserError(
-        f"{path} is neither a ResNet-12 (layer1.0.conv1.weight, ...) nor a WRN-28-10 (block1.layer.0...)."
+        f"{path} is neither a ResNet-12 (layer1.0.conv1.weight, ...) nor a WRN-28-10 "
+        "(block1.layer.0...)."
     )
 
 

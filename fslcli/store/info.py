@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from fslcli.settings.images import BackboneSpec
+from fslcli.settings.images import BackboneSpec, Decoding
 
 
 class Info(BaseModel):
@@ -27,7 +27,10 @@ class ImagesInfo(Info):
 
 
 class BackboneInfo(Info):
-    """Files made from a backbone carry a copy of this, so that they can be read without it."""
+    """Files made from a backbone carry a copy of this, so that they can be read without it.
+
+    In a copy, `spec.fit` and `spec.zoom` say how that file's own images were prepared.
+    """
 
     spec: BackboneSpec
     dataset: str
@@ -37,6 +40,8 @@ class BackboneInfo(Info):
     generations: int | None = None
     """This and `fill` are known only if `fsl pretrain` trained the backbone."""
     fill: str | None = None
+    decoding: Decoding | None = None
+    """Set in the files that are made from a support set."""
 
     @property
     def title(self) -> str:

@@ -1,5 +1,6 @@
 """A class for each kind of file. Opening one checks that its attributes are whole."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -106,6 +107,12 @@ class BackboneFile(TypedFile[BackboneInfo]):
         """The classes that it was trained on. Only `fsl pretrain` records them."""
         return super().class_names if "classes" in self.shapes else []
 
+    def prepared_as(self, info: BackboneInfo) -> "BackboneFile":
+        """The same weights, for images that are prepared as `info` says."""
+        prepared = copy.copy(self)
+        prepared.info = info
+        return prepared
+
     def load_encoder(self, runtime: "Runtime") -> "Encoder":
         return _load_encoder(self, self.info, runtime)
 
@@ -211,7 +218,8 @@ class EpisodesFile(TypedFile[InfoT]):
     def check_episode(self, episode: int) -> None:
         if not 0 <= episode < self.episode_count:
             raise UserError(
-                f"{self.path} has the episodes 0 to {self.episode_count - 1}, and no episode {episode}."
+                f"{self.path} has the episodes 0 to {self.episode_count - 1}, and no episode "
+                f"{episode}."
             )
 
 
@@ -243,6 +251,11 @@ class ClassifierFile(TypedFile[ClassifierInfo]):
     @property
     def backbone(self) -> BackboneInfo:
         return self.info.backbone
+
+    @property
+    def support_hashes(self) -> set[str] | None:
+        """The hashes of the image files that it was trained on, if it records them."""
+        return set(self.read_names("support/hashes")) if "support/hashes" in self.shapes else None
 
     def load(self, runtime: "Runtime") -> "Classifier":
         from fslcli.engine.classifier import Classifier

@@ -1,4 +1,4 @@
-"""What users rely on from one version to the next: names, stored files and the documented commands."""
+"""The names of commands and flags, which users rely on from one version to the next."""
 
 from tests.cli.test_conventions import COMMANDS
 from tests.conftest import shell
@@ -18,11 +18,15 @@ EPISODES = "--way --shot --queries --episodes --split --seed"
 FLAGS = {
     "pretrain": f"{RUN} {SETTINGS} {DATA} --recipe --epochs --preset --seed",
     "extract-features": f"{RUN} {SETTINGS} {DATA}",
-    "pseudolabel": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --csv --csv-episode --preset",
+    "pseudolabel": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled"
+    " --csv --csv-episode --preset",
     "adapt": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --method --preset",
-    "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite --grid --tune --against --format",
-    "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold --evaluate",
-    "import": f"--output -o --workspace --force {SETTINGS} --dataset --base --val --novel",
+    "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite"
+    " --grid --tune --against --format",
+    "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold"
+    " --evaluate --data --set",
+    "import": f"--output -o --workspace --force {SETTINGS} --dataset --base --val --novel"
+    " --labels --base-labels --val-labels",
     "export": "--output -o --workspace --format",
     "inspect": "--workspace --clean",
     "plot": "--output -o --workspace --device --precision --kind --episode",
@@ -31,7 +35,7 @@ FLAGS = {
 
 def test_command_and_flag_names_hold_still():
     actual = {
-        name: {flag for each in command.params for flag in each.opts if flag[0] == "-"}
+        name: {flag for parameter in command.params for flag in parameter.opts if flag[0] == "-"}
         for name, command in COMMANDS.items()
     }
     assert actual == {name: set(flags.split()) for name, flags in FLAGS.items()}

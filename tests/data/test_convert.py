@@ -14,7 +14,9 @@ def test_an_interrupted_conversion_goes_on_where_it_stopped(tmp_path, monkeypatc
         patch.setenv("FSL_WORKSPACE", "fresh")
         expected = convert(root).fingerprint
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(conversion, "arrange", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(
+            "fslcli.pipeline.conversion.arrange", mock.Mock(side_effect=KeyboardInterrupt)
+        )
         convert(root)
     [last_chunk] = tmp_path.glob("workspace/.unfinished/*/128-150.npz")
     last_chunk.unlink()

@@ -29,7 +29,7 @@ def test_a_table_gives_the_folders_classifier(lab, classifier, photos, start, se
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("a,b\n1,2\n", ["header", "'label'"]),
+        ("a,b\nx,y\n", ["header", "'label'"]),
         ("path,label\nnone.png,x\n", ["line 2", "none.png"]),
         ("path,label\n=owl/000.png,\n", ["line 2", "label is empty"]),
         ("path,label\n=owl/000.png,tit, blue\n", ["line 2", "more cells"]),

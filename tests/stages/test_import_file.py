@@ -13,6 +13,7 @@ from fslcli.settings.images import NORMALISATIONS
 from fslcli.store.file import File
 from fslcli.store.kinds import BackboneFile
 from tests import oracles
+from tests.conftest import write_classes
 from tests.layouts import Payload, as_folders, lay_out
 from tests.synthetic import CPU, random_encoder, random_images
 
@@ -200,14 +201,13 @@ def test_a_checkpoint_gives_its_networks_features_under_its_own_preprocessing(
     )
 
 
-def test_an_imported_backbone_finds_its_data_and_keeps_its_base_split_across_domains(
-    tmp_path, fsl, lab
-):
+def test_an_imported_backbone_finds_its_data_and_keeps_its_base_split_across_domains(tmp_path, fsl):
     torch.save({"model": state_of("resnet12")[1]}, "rfs.pth")
     fsl("import", "rfs.pth", "--dataset", "mini", "--set", "size=16")
     fsl("extract-features").refused("--data")
     own = File(fsl("extract-features", "--data", lay_out(as_folders, tmp_path / "mini")).path)
-    across = File(fsl("extract-features", "--dataset", lab.data).path)
+    other = write_classes(tmp_path / "other", "abcdef", 24, first_label=50)
+    across = File(fsl("extract-features", "--dataset", other).path)
     assert np.array_equal(across.read("base/features"), own.read("base/features"))
     assert across.shapes["novel/features"] == (144, 80)
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import fslcli
 from tests.conftest import NAMES, shell, write_classes
@@ -47,7 +48,9 @@ def test_predictions_stream(classifier):
             yield "new/wr\u00e9n/005.png"
 
     assert next(fslcli.predict(classifier, endless())).top[0][0] in NAMES
-    assert shell(f"yes 'new/=owl/010.png' | fsl predict {classifier} | head -n 2").err == ""
+    ran = shell(f"yes 'new/=owl/010.png' | fsl predict {classifier} | head -n 2")
+    assert [line for line in ran.err.splitlines() if not line.startswith("Running on")] == []
+    assert len(ran.out.splitlines()) == 2
 
 
 def test_an_unreadable_image_is_named_and_the_rest_are_written(lab, classifier, photos, fsl):
@@ -63,6 +66,8 @@ def test_an_unreadable_image_is_named_and_the_rest_are_written(lab, classifier, 
 
 def test_none_of_these_and_the_score_on_a_labelled_folder(classifier, fsl, tmp_path):
     write_classes(tmp_path / "new", ["stranger"], 10, first_label=99, noise=25)
+    for path in (tmp_path / "new" / "stranger").iterdir():
+        Image.open(path).point(lambda level: level // 3).save(path)
     ran = fsl("predict", classifier, "new", "--evaluate")
     assert (
         "none of these" not in ran.out
@@ -76,4 +81,5 @@ def test_none_of_these_and_the_score_on_a_labelled_folder(classifier, fsl, tmp_p
         each.path for each in fslcli.predict(classifier, "new", reject=True) if each.label is None
     }
     assert sum("stranger" in path for path in rejected) >= 6
+    assert sum("stranger" not in path for path in rejected) <= 1
     assert fsl("predict", classifier, "new", "--threshold", 2).out.count("(none of these)") == 35

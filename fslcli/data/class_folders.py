@@ -1,0 +1,162 @@
+"""From a tree of folders to classes and splits. docs/photos.md gives the rules."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from fslcli.data.folders import Folders, Parts, as_text, counted
+from fslcli.data.split_names import parse_split
+from fslcli.errors import short_list
+
+
+@dataclass(frozen=True)
+class ClassFolder:
+    name: Parts
+    """The folder names that make up the class's name. Empty for images without a class."""
+    paths: list[str]
+    split: str = ""
+    """base, val or novel. Empty if the tree has no splits."""
+    part: str = ""
+    """The split's name as the user spelled it."""
+
+
+def class_folders(folders: Folders, notes: list[str]) -> list[ClassFolder]:
+    """The classes of each split. What is left out or merged is explained in `notes`."""
+    split_depth = _split_depth(folders)
+    if split_depth is None:
+        found = [ClassFolder(parts, paths) for parts, paths in folders.items()]
+    else:
+        found = _take_out_splits(folders, split_depth, notes)
+    classes: list[ClassFolder] = []
+    for part in dict.fromkeys(folder.part for folder in found):
+        classes += _resolve_nesting([folder for folder in found if folder.part == part], notes)
+    shared = _shared_length([folder.name for folder in classes])
+    if split_depth is not None and len({folder.split for folder in classes}) > 1:
+        shared = min(shared, split_depth)
+    return [replace(folder, name=folder.name[shared:]) for folder in classes]
+
+
+def with_short_names(classes: list[ClassFolder]) -> list[ClassFolder]:
+    """Drop the folder names that all of a split's classes start or end with, such as images/."""
+    shortened = []
+    for part in dict.fromkeys(folder.part for folder in classes):
+        members = [folder for folder in classes if folder.part == part]
+        start = _shared_length([folder.name for folder in members])
+        end = _shared_length([folder.name[start:][::-1] for folder in members])
+        shortened += [replace(folder, name=folder.name[start : -end or None]) for folder in members]
+    return shortened
+
+
+def _shared_length(names: list[Parts]) -> int:
+    """How many leading parts all names share, leaving each at least one."""
+    shortest = min(map(len, names), default=1)
+    differing = (depth for depth in range(shortest) if len({name[depth] for name in names}) > 1)
+    return next(differing, shortest - 1)
+
+
+def _split_depth(folders: Collection[Parts]) -> int | None:
+    """The first level of the tree whose folders are splits."""
+    for depth in range(max(map(len, folders), default=0)):
+        children: dict[str, set[str]] = {}
+        for parts in folders:
+            if len(parts) > depth:
+                children.setdefault(parts[depth], set()).update(parts[depth + 1 : depth + 2])
+        parents = {parts[:depth] for parts in folders if len(parts) > depth}
+        if _are_splits(children, len(parents)):
+            return depth
+    return None
+
+
+def _are_splits(children: dict[str, set[str]], parent_count: int) -> bool:
+    """`children` has the subfolders of each name on one level. A class may be called train, too."""
+    named = {name: parse_split(name) for name in children if parse_split(name).split}
+    if not named:
+        return False
+    others = children.keys() - named.keys()
+    has_classes_below = any(children[name] for name in named)
+    splits_by_rest = Counter(rest.lower() for _, rest in set(named.values()))
+    if max(splits_by_rest.values()) > 1:  # Such as seg_train beside seg_test.
+        return has_classes_below or len(named) >= len(others)
+    if not has_classes_below:  # Such as cat/train beside dog/train.
+        return parent_count > 1 and not others and len(named) == 1
+    # Such as train/cat beside loose images in new/, or beside more/cat.
+    classes = set().union(*(children[name] for name in named))
+    are_rivals = any(children[name] and not children[name] & classes for name in others)
+    return len(named) >= len(others) and not are_rivals
+
+
+def _take_out_splits(folders: Folders, depth: int, notes: list[str]) -> list[ClassFolder]:
+    inside = [parts for parts in folders if len(parts) > depth and parse_split(parts[depth]).split]
+    has_classes_below = any(len(parts) > depth + 1 for parts in inside)
+    names = {parse_split(parts[depth]) for parts in inside}
+    # cats_train and dogs_train name classes. seg_train alone does not, nor do train1 and train2.
+    rests = {rest for split, rest in names if split == "base" and rest and not rest.isdigit()}
+    names_classes = len(rests) > 1 and not has_classes_below
+    below: dict[Parts, set[Parts]] = {}
+    for parts in inside:
+        below.setdefault(parts[: depth + 1], set()).add(parts[depth + 1 : depth + 2])
+
+    found, outside = [], Counter[str]()
+    for parts, paths in folders.items():
+        split, rest = parse_split(parts[depth]) if len(parts) > depth else ("", "")
+        if not split:
+            if has_classes_below or len(parts) != depth or not depth:
+                outside["/".join(parts[: depth + 1]) + "/" if parts else "./"] += len(paths)
+            else:  # Such as cat/, beside cat/test/.
+                found.append(ClassFolder(parts, paths, "base", "train"))
+            continue
+        part, after = parts[depth], parts[depth + 1 :]
+        is_only_child = len(below[parts[: depth + 1]]) == 1
+        if after and is_only_child and parse_split(after[0]).split == split:
+            after = after[1:]  # Unpacking an archive often gives train/train/.
+        name = parts[:depth] + after
+        if names_classes:
+            name, part = (*name, rest), {"base": "train", "novel": "test"}.get(split, split)
+        elif not after and (has_classes_below or len({key[:depth] for key in below}) == 1):
+            name = ()
+        found.append(ClassFolder(name, paths, split, part))
+    if outside:
+        listing = short_list(f"{name} ({count:,})" for name, count in outside.items())
+        notes.append(f"Left out {counted(outside.total(), 'image')} outside the splits: {listing}")
+    return found
+
+
+def _resolve_nesting(folders: list[ClassFolder], notes: list[str]) -> list[ClassFolder]:
+    """Decide about each folder of one split that has both images and folders of images.
+
+    A few images beside several folders are strays. Otherwise the folders are part of its class.
+    """
+    sizes_below: dict[Parts, list[int]] = {}
+    for folder in folders:
+        for depth in range(1, len(folder.name)):
+            sizes_below.setdefault(folder.name[:depth], []).append(len(folder.paths))
+
+    def holds_strays(folder: ClassFolder) -> bool:
+        sizes = sizes_below.get(folder.name, [])
+        is_few = len(folder.paths) == 1 or 2 * len(folder.paths) * len(sizes) <= sum(sizes)
+        wraps_all = len(sizes) == len(folders) - 1
+        return not folder.name or (len(sizes) > 1 and (is_few or wraps_all))
+
+    strays = [path for folder in folders if holds_strays(folder) for path in folder.paths]
+    kept = [folder for folder in folders if not holds_strays(folder)]
+    if strays and not kept and folders[0].part:
+        notes.append(f"Left out {folders[0].part}/: it has no labels for its {_images(strays)}.")
+    elif strays:
+        listing = short_list(map(as_text, strays), 3)
+        notes.append(f"Left out {_images(strays)} outside any class folder: {listing}")
+
+    names, merged = {folder.name for folder in kept}, []
+    paths: dict[Parts, list[str]] = {}
+    for folder in kept:
+        prefixes = (folder.name[:depth] for depth in range(1, len(folder.name) + 1))
+        outermost = next(prefix for prefix in prefixes if prefix in names)
+        paths.setdefault(outermost, []).extend(folder.paths)
+        if outermost != folder.name:
+            merged.append("/".join(folder.name))
+    if merged:
+        notes.append(f"These folders count as part of the class above them: {short_list(merged)}")
+    return [replace(folders[0], name=name, paths=members) for name, members in paths.items()]
+
+
+def _images(paths: list[str]) -> str:
+    return counted(len(paths), "image")

@@ -1,0 +1,216 @@
+"""Reading the rows of a table, and finding its header and the column that names images."""
+
+import csv
+import io
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fslcli.data.catalog import plain
+from fslcli.data.folders import has_image_suffix
+from fslcli.errors import UserError, short_list, unknown
+
+IMAGE_COLUMNS = ("path", "filename", "filepath", "file", "image", "imagepath", "photo")
+LABEL_COLUMNS = ("label", "class", "classname", "category", "labels", "labelname", "target")
+"""Usual headers, likeliest first. They decide where the content fits several columns."""
+DELIMITERS = ",;\t| "
+SAMPLE_ROWS = 100
+
+Lookup = Callable[[str], str | None]
+"""The image that a cell names, if any."""
+
+
+class NotALabelTable(UserError):
+    """The file names no images, or gives them no labels."""
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str]
+    """If the file has none, the columns are called 1, 2 and so on."""
+    rows: list[Row]
+    image_columns: list[int]
+    """The column of the images, then any others that name files."""
+    has_header: bool = True
+
+    def values(self, column: int) -> list[str]:
+        return [row.cell(column) for row in self.rows]
+
+
+def column_called(header: list[str], name: str, path: Path) -> int:
+    if name not in header:
+        raise UserError(f"{path}: {unknown('column', name, header)}")
+    return header.index(name)
+
+
+def usual_column(header: list[str], names: tuple[str, ...]) -> int | None:
+    cells = list(map(plain, header))
+    return next((cells.index(name) for name in names if name in cells), None)
+
+
+def read_table(path: Path, lookups: list[Lookup], image_column: str, place: Path) -> Table:
+    """`lookups` are tried in turn, the quickest first, until one finds images in `place`."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    is_json = text.lstrip().startswith("{")
+    rows = _json_rows(path, text) if is_json else []
+    samples = {"": rows[:SAMPLE_ROWS]} if is_json else _samples(path, text)
+    for lookup in lookups:
+        hits = {delimiter: _hits(sample, lookup) for delimiter, sample in samples.items()}
+        delimiter = max(samples, key=lambda key: _likelihood(samples[key], hits[key]))
+        if 2 * max(hits[delimiter].values(), default=0) >= len(samples[delimiter]):
+            break
+    sample = samples[delimiter]
+    # Where the images are missing, the cells that look like their names make a better message.
+    counts = hits[delimiter] or _hits(sample, lambda cell: cell if has_image_suffix(cell) else None)
+    if not counts:
+        raise NotALabelTable(
+            f"No column of {path} names images in {place}. Give their folder with --data, or give "
+            "the table a header row with a column 'path' and a column 'label'."
+        )
+
+    rows = rows or list(_csv_rows(path, text, delimiter))
+    [(likeliest, _)] = counts.most_common(1)
+    start = 1 if is_json else _first_data_row(sample, likeliest, lookup)
+    if start:
+        header = _without_empty_end(rows[start - 1].cells)
+        rows = [row for row in rows[start:] if _without_empty_end(row.cells) != header]
+    else:
+        [(width, _)] = Counter(len(_without_empty_end(row.cells)) for row in sample).most_common(1)
+        header = [str(number) for number in range(1, width + 1)]
+    if image_column:
+        chosen = column_called(header, image_column, path)
+    else:
+        chosen = _choose_image_column(path, header, rows[:SAMPLE_ROWS], counts, lookup)
+    others = [
+        column for column in counts if column != chosen and has_image_suffix(rows[0].cell(column))
+    ]
+    return Table(path, header, rows, [chosen, *others], has_header=start > 0)
+
+
+def _without_empty_end(cells: list[str]) -> list[str]:
+    return cells[: max(column for column, cell in enumerate(cells) if cell) + 1]
+
+
+def _csv_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield Row(reader.line_num, stripped)
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}.") from None
+
+
+def _samples(path: Path, text: str) -> dict[str, list[Row]]:
+    """The first rows under each delimiter."""
+    return {
+        delimiter: list(islice(_csv_rows(path, text, delimiter), SAMPLE_ROWS))
+        for delimiter in DELIMITERS
+    }
+
+
+def _json_rows(path: Path, text: str) -> list[Row]:
+    """JSON Lines as a header, which has every key, and a row for each object."""
+    records: dict[int, dict[str, Any]] = {}
+    for line, source in enumerate(text.split("\n"), 1):
+        try:
+            if source.strip():
+                records[line] = {**json.loads(source)}
+        except (ValueError, TypeError, RecursionError):
+            raise NotALabelTable(
+                f"{path}, line {line} is not a JSON object. Expected one object on each line."
+            ) from None
+
+    def as_cell(value: Any) -> str:
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if isinstance(value, str):
+            return value.strip().encode(errors="backslashreplace").decode()
+        return "" if value in (None, []) else json.dumps(value, ensure_ascii=False)
+
+    keys = list(dict.fromkeys(key for record in records.values() for key in record))
+    rows = [Row(line, [as_cell(item.get(key)) for key in keys]) for line, item in records.items()]
+    return [Row(0, keys), *(row for row in rows if any(row.cells))]
+
+
+def _hits(sample: list[Row], lookup: Lookup) -> Counter[int]:
+    """How many different images each column names. A row needs a second cell, for the label."""
+    found = {
+        (column, image)
+        for row in sample
+        if len(row.cells) > 1
+        for column, cell in enumerate(row.cells)
+        if cell and (image := lookup(cell))
+    }
+    return Counter(sorted(column for column, _ in found))
+
+
+def _is_usual_header(row: Row) -> bool:
+    return None not in (usual_column(row.cells, names) for names in (IMAGE_COLUMNS, LABEL_COLUMNS))
+
+
+def _likelihood(sample: list[Row], hits: Counter[int]) -> tuple[bool, int, int]:
+    """How well a delimiter explains the first rows."""
+    wide_rows = sum(len(row.cells) > 1 for row in sample)
+    return any(map(_is_usual_header, sample)), max(hits.values(), default=0), wide_rows
+
+
+def _first_data_row(sample: list[Row], image_column: int, lookup: Lookup) -> int:
+    """The position after the header, which title rows may precede. 0 if there is no header."""
+    names_image = (
+        bool((cell := row.cell(image_column)) and (has_image_suffix(cell) or lookup(cell)))
+        for row in sample
+    )
+    first = list(names_image).index(True)
+    for position in range(first):
+        if _is_usual_header(sample[position]):
+            return position + 1
+    # A row whose image is missing is no header. Its label gives it away, by coming again.
+    values = {pair for row in sample[first:] for pair in enumerate(row.cells) if pair[1]}
+    for position in reversed(range(first)):
+        cells = sample[position].cells
+        if sum(map(bool, cells)) > 1 and values.isdisjoint(enumerate(cells)):
+            return position + 1
+    return 1 if first else 0
+
+
+def _choose_image_column(
+    path: Path, header: list[str], sample: list[Row], counts: Counter[int], lookup: Lookup
+) -> int:
+    """Small numbers, such as labels and row numbers, may happen to name images too."""
+    most = max(counts.values())
+    columns = [column for column, count in counts.items() if 2 * count > most]
+    names = [plain(Row(0, header).cell(column)) for column in columns]
+    if (usual := usual_column(names, IMAGE_COLUMNS)) is not None:
+        return columns[usual]
+
+    def rank(column: int, name: str) -> tuple[bool, bool, bool]:
+        is_counter_or_label = name in ("", "index", "unnamed0", *LABEL_COLUMNS)
+        is_whole = counts[column] > 0.9 * most
+        return has_image_suffix(sample[0].cell(column)), not is_counter_or_label, is_whole
+
+    ranks = dict(zip(columns, map(rank, columns, names), strict=True))
+    best = [column for column in columns if ranks[column] == max(ranks.values())]
+    if any(len({lookup(row.cell(column)) for column in best}) > 1 for row in sample):
+        listing = short_list((repr(Row(0, header).cell(column)) for column in best), 20)
+        raise UserError(
+            f"Several columns of {path} name images: {listing}. Choose one with "
+            "--set image_column=NAME, or call it 'path'."
+        )
+    return best[0]
