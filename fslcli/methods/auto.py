@@ -26,7 +26,9 @@ DEFAULT_SHARE, DEFAULT_INVERSE_TEMPERATURE = 0.04, 12.0
 """For one image per class, where nothing can be held out to compare candidates on."""
 MAX_KERNEL_ROWS = 3000
 """Up to here the work is on [image, image] matrices, and beyond on [feature, feature] ones."""
-ROWS_PER_BLOCK, MAX_NOISE_ROWS = 2048, 2000
+MAX_LARGE_CANDIDATES = 3
+"""Each candidate takes seconds on a large support set, so only the best few are averaged there."""
+ROWS_PER_BLOCK, COLUMNS_PER_BLOCK, MAX_NOISE_ROWS = 2048, 512, 1000
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,9 @@ def _compare(
     inverse_temperatures = loss.best_inverse_temperature()
     weights = (-loss.effective_size * loss(inverse_temperatures) - candidates.handicaps).softmax(0)
     weights = torch.where(weights >= MIN_WEIGHT * weights.max(), weights, 0)
+    if len(task.classes) > MAX_KERNEL_ROWS:
+        best = weights.topk(min(MAX_LARGE_CANDIDATES, len(weights)))
+        weights = torch.zeros_like(weights).index_copy_(0, best.indices, best.values)
     return weights / weights.sum() * inverse_temperatures
 
 
@@ -261,8 +266,12 @@ def _average_by_scatter(
     used = shares[chosen].sum(0).nonzero()[:, 0]
     scatter = shares.new_zeros(len(used), len(used))
     for block in features.blocks:
-        residuals = features.residuals(block)[:, used]
-        scatter.addmm_(residuals.T, residuals)
+        residuals = features.residuals(block).index_select(1, used)
+        for start in range(
+            0, len(used), COLUMNS_PER_BLOCK
+        ):  # Cholesky reads only the lower triangle.
+            stop = start + COLUMNS_PER_BLOCK
+            scatter[start:stop, :stop].addmm_(residuals[:, start:stop].T, residuals[:, :stop])
     per_class = max(2, MAX_NOISE_ROWS // task.ways)
     sample = task.tensor(
         np.concatenate(
@@ -275,9 +284,8 @@ def _average_by_scatter(
         settings, among_used = candidates[index].settings, shares[index, used].nonzero()[:, 0]
         columns = used[among_used]
         mixture = shares[index, columns].sqrt()
-        mixed_scatter = (
-            scatter[among_used[:, None], among_used].mul_(mixture).mul_(mixture[:, None])
-        )
+        mixed_scatter = scatter.index_select(0, among_used).index_select(1, among_used)
+        mixed_scatter.mul_(mixture).mul_(mixture[:, None])
         rho = settings.rho(mixed_scatter.trace(), len(task.classes), task.ways)
         factor, means = (
             discriminant.factorise(mixed_scatter[None], rho),

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from fslcli.engine.task_builder import TaskBuilder
     from fslcli.models.encoder import Encoder
 
+ROWS_PER_READ = 4096
+
 
 def load_learner(
     run: Run, features: FeaturesFile, config: Config, fits_teachers: bool = True
@@ -54,13 +56,23 @@ def load_learner(
     return Learner(method, config.settings, load_encoder), tasks
 
 
+def _with_columns(vectors: np.ndarray, file: FeaturesFile, name: str) -> np.ndarray:
+    """`vectors`, followed by the columns of a stored array, which is never in memory twice."""
+    joined = np.empty((len(vectors), vectors.shape[1] + file.shapes[name][1]), np.float32)
+    joined[:, : vectors.shape[1]] = vectors
+    for start in range(0, len(vectors), ROWS_PER_READ):
+        rows = slice(start, start + ROWS_PER_READ)
+        joined[rows, vectors.shape[1] :] = file.read(name, rows)
+    return joined
+
+
 def _support_split(run: Run, features: FeaturesFile, config: Config, with_images: bool) -> Split:
     """The split that support sets and queries are taken from."""
     stored = evaluated_split(features, config.settings)
     vectors, groups = stored.features, None
     if "layers" in config.method.needs and config.settings.uses_middle_layers:
         layers = with_middle_layers(run, stored).file
-        vectors = np.concatenate([vectors, layers.map(f"{stored.name}/middle")], axis=1)
+        vectors = _with_columns(vectors, layers, f"{stored.name}/middle")
         groups = layers.info.groups
     images = images_of(run.workspace, stored) if with_images else None
     return Split(

@@ -71,6 +71,7 @@ def test_large_support_sets_get_the_same_classifier_from_the_scatter_matrix(monk
     by_kernels = auto.fit(task, AutoSettings())(task.query)
     monkeypatch.setattr(auto, "_average_by_kernels", auto._average_by_scatter)
     monkeypatch.setattr(auto, "ROWS_PER_BLOCK", 7)
+    monkeypatch.setattr(auto, "COLUMNS_PER_BLOCK", 5)
     torch.testing.assert_close(
         auto.fit(task, AutoSettings())(task.query), by_kernels, atol=5e-3, rtol=1e-3
     )

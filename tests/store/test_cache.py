@@ -50,7 +50,8 @@ def test_a_full_or_read_only_disk_is_named(lab, fsl, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: type("Usage", (), {"free": 1000}))
         fsl("adapt", lab.features, "--episodes", 2).refused("MB free", "again")
-    assert fsl("adapt", lab.features, "--episodes", 2).err == ""  # The episodes were kept.
+    # The episodes were kept, so none is computed.
+    assert fsl("adapt", lab.features, "--episodes", 2).err == "Running on the CPU in float32.\n"
 
     def refuse(path, *_, **__):
         raise PermissionError(13, "Permission denied", str(path))

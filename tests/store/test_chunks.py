@@ -47,7 +47,7 @@ def test_more_episodes_compute_only_the_new_ones_and_fewer_none(lab, fsl, worksp
     longer = fsl(*command, 10)
     assert longer.err.count(": 4 episodes in") == longer.err.count("episodes in") > 0
     assert same_results(longer.path, fsl(*command, 10, "--workspace", "fresh").path)
-    assert fsl(*command, 3).err == ""
+    assert fsl(*command, 3).err == "Running on the CPU in float32.\n"
     assert "Freed" in fsl("inspect", "--clean").out
     assert list(workspace.glob("results*")) == [longer.path]
 
