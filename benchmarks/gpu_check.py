@@ -1,214 +1,143 @@
-"""Checks each CUDA path against the CPU, and each graph against eager mode; then times them. Needs no download.
+"""Checks each CUDA path against the CPU, and each graph against eager mode; then times them.
 
-`--rehearse` runs the same checks with the CPU in the GPU's place, which tests this script and nothing else.
+    python -m benchmarks.gpu_check [--rehearse] [WORD ...]
+
+It downloads nothing. Words choose checks by name, and skip the timings. `--rehearse` takes the
+tests' mock GPU, which shows only that this script works.
 """
 
+import faulthandler
+import multiprocessing
+import os
+import platform
+import shutil
+import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 import fslcli
 from benchmarks import speed
 from benchmarks.cases import cases
-from fslcli.data.bank import ImageBank
-from fslcli.engine import teacher
-from fslcli.engine.fine_tuning import FineTuner
-from fslcli.methods import METHODS
-from fslcli.recipes.loop import Training
-from fslcli.runtime.device import Runtime, choose_runtime
-from fslcli.settings.pretraining import resolve_pretraining
-from tests.synthetic import CPU, image_task, method_settings, random_encoder, random_images
+from benchmarks.gpu_cases import Check, checks
+from fslcli.errors import UserError
+from fslcli.runtime.device import choose_runtime
+from tests.mock_gpu import MockGpu
 
-# Dropout is drawn on the device, and so differs between devices.
-SPEC = {"name": "resnet12", "width": 0.125, "size": 16, "dropout": False}
-Check = tuple[str, Callable[[Runtime], torch.Tensor], Runtime, Runtime, float]
+SECONDS_PER_CHECK = 900
+VARIABLES = ("FSL_", "CUDA_VISIBLE", "PYTORCH_", "TORCH_", "NVIDIA_TF32", "NVIDIA_PYTORCH")
 
 
-def features(runtime: Runtime, name: str) -> torch.Tensor:
-    return random_encoder(runtime, **SPEC | {"name": name}).embed(
-        torch.from_numpy(random_images(16, 16)), views=4
-    )
+class Outcome(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{'ok    ' if self.passed else 'FAILED'} {self.name}: {self.detail}"
 
 
-def probe(runtime: Runtime, method: str, changes: dict) -> torch.Tensor:
-    task = image_task(random_encoder(runtime, **SPEC), 5, 2, 40)
-    support = torch.stack([task.support[0].roll(shift, 1) for shift in range(40)])
-    query = task.base.features.expand(40, -1, -1)
-    many = replace(task, support=support, query=query, rng=replace(task.rng, episodes=range(40)))
-    if (
-        method == "dc"
-    ):  # Its samples are drawn on the device, so only many of them give the same head.
-        many, query = replace(task, query=query[:1]), task.support
-    with torch.no_grad():
-        return (
-            METHODS[method].load()(many, method_settings(method, 5, 2, **changes))(query).softmax(2)
-        )
+def _gpu(rehearsal: bool) -> AbstractContextManager:
+    return MockGpu() if rehearsal else nullcontext()
 
 
-def teaching(runtime: Runtime) -> torch.Tensor:
-    encoder = random_encoder(runtime, **SPEC)
-    task = image_task(encoder, 5, 2, 40)
-    return teacher.pseudolabel(
-        teacher.train(encoder, task, method_settings("teacher")),
-        task.base,
-    )
+def compare(check: Check, rehearsal: bool) -> Outcome:
+    with _gpu(rehearsal):
+        choose_runtime("cuda")  # It sets this process's options for cuDNN and TF32.
+        ours, expected = (check.compute(side).cpu() for side in (check.tested, check.reference))
+        error = float((ours - expected).norm() / expected.norm())
+    detail = f"relative error {error:.1e}, allowed {check.tolerance:g}"
+    return Outcome(check.name, error <= check.tolerance, detail)
 
 
-def weight_change(after: torch.nn.Module, before: dict[str, np.ndarray]) -> torch.Tensor:
-    return torch.cat(
-        [
-            (each.detach().cpu() - torch.from_numpy(before[name])).flatten()
-            for name, each in after.named_parameters()
-        ]
-    )
+def _with_time_limit(work: Callable[[], Outcome]) -> Outcome:
+    faulthandler.dump_traceback_later(SECONDS_PER_CHECK, exit=True, file=sys.__stderr__)
+    try:
+        return work()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
-def fine_tuning(
-    runtime: Runtime, method: str, resident: bool = True, dropout: bool = False
-) -> torch.Tensor:
-    """The weights' change in a third episode, by when every step is a replay."""
-    student = {"steps": 5, "base_batch": 16, "support_batch": 10, "lr": 0.002, "decay": True}
-    short = (
-        {"student": student}
-        if METHODS[method].needs_teacher
-        else {"lp": {"epochs": 5}, "ft": {"epochs": 2}}
-    )
-    encoder = random_encoder(runtime, **SPEC | {"dropout": dropout})
-    tuner = FineTuner(
-        METHODS[method].load(), encoder, 5, method_settings(method, 5, 2, 16, **short)
-    )
-    for episode in range(3):
-        tuner.fit(image_task(encoder, 5, 2, 40, episode, resident))
-    return weight_change(tuner.student.network, encoder.weights())
+def run_isolated(
+    named_work: Iterable[tuple[str, Callable[[], Outcome]]], start_method: str = "spawn"
+) -> Iterator[Outcome]:
+    """Run in another process, and in a new one after an error, which can leave CUDA unusable."""
+    new_worker = partial(ProcessPoolExecutor, 1, multiprocessing.get_context(start_method))
+    worker = new_worker()
+    for name, work in named_work:
+        try:
+            yield worker.submit(_with_time_limit, work).result()
+        except Exception as error:
+            traceback.print_exception(error)
+            first_line = str(error).partition("\n")[0]
+            yield Outcome(name, False, f"{type(error).__name__}: {first_line}")
+            worker.shutdown()
+            worker = new_worker()
+    worker.shutdown()
 
 
-def pretraining(runtime: Runtime, recipe: str, optimizer: str) -> torch.Tensor:
-    given = {
-        "recipe": recipe,
-        "optimizer": optimizer,
-        "epochs": 2,
-        "batch": 8,
-        "lr": 1e-4,
-        "muon_lr": 1e-3,
-        "schedule": "triangle",
-    }
-    given |= {"backbone": SPEC | {"zoom": 1}} | (
-        {"mixup_batch": 8, "mixup_share": 1} if recipe == "s2m2" else {}
-    )
-    given |= {"turn_share": 0.5} if optimizer == "muon" else {}
-    images = ImageBank(random_images(80, 16), runtime.device)
-    training = Training(resolve_pretraining("", "paper", given), images, np.arange(80) % 4, runtime)
-    before = training.encoder.weights()
-    list(training.run(lambda encoder: {}))
-    return weight_change(training.encoder.network, before)
-
-
-def pipeline(runtime: Runtime) -> torch.Tensor:
-    with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "workspace": Path(folder),
-            "device": str(runtime.device),
-            "precision": runtime.provenance()["precision"],
-        }
-        backbone = fslcli.pretrain(epochs=1, settings={"backbone.width": 0.25}, **options)
-        table = fslcli.benchmark(
-            backbone,
-            method=["ncm", "firth", "lpftfb", "felmi"],
-            episodes=4,
-            preset="fast",
-            **options,
-        )
-        return torch.tensor([row.accuracy for row in table.rows])
-
-
-def checks(gpu: Runtime) -> Iterator[Check]:
-    """Each is a name, a computation, the runtime under test, its reference, and the relative error allowed."""
-    exact, eager = (
-        replace(gpu, dtype=torch.float32),
-        replace(gpu, dtype=torch.float32, graphs=False),
-    )
-    for name in ("resnet12", "wrn28", "conv4"):
-        yield f"features of {name}", partial(features, name=name), exact, CPU, 1e-3
-    probes = [(name, {}) for name in ("auto", "ncm", "logistic", "firth")] + [
-        ("tim", {"steps": 50}),
-        ("firth", {"lp.head": "mlp", "lp.epochs": 10}),
+def _timings() -> Iterator[Outcome]:
+    chosen = [
+        case for case in cases(gpu=True) if case.baseline != "EasyFSL" or find_spec("easyfsl")
     ]
-    for name, changes in [*probes, ("dc", {"dc.samples": 4000})]:
-        yield (
-            f"{name} {changes or ''}",
-            partial(probe, method=name, changes=changes),
-            exact,
-            CPU,
-            0.1 if name == "dc" else 5e-3,
-        )
-    yield "teacher", teaching, exact, CPU, 1e-2
-    for name in ("lpftfb", "labelhalluc", "felmi"):
-        work = partial(fine_tuning, method=name)
-        yield f"{name}, eager", work, eager, CPU, 0.05
-        yield f"{name}, graph against eager", work, exact, eager, 0.05
-        for dtype in {gpu.dtype, torch.float16} - {torch.float32}:
-            yield f"{name}, graph in {dtype}", work, replace(gpu, dtype=dtype), eager, 0.6
-    yield (
-        "felmi, images on the host",
-        partial(fine_tuning, method="felmi", resident=False),
-        exact,
-        CPU,
-        0.05,
-    )
-    yield (
-        "felmi with dropout, graph against eager",
-        partial(fine_tuning, method="felmi", dropout=True),
-        exact,
-        eager,
-        0.05,
-    )
-    for recipe, optimizer in (
-        ("ce", "sgd"),
-        ("ce", "muon"),
-        ("skd", "sgd"),
-        ("ier", "sgd"),
-        ("s2m2", "adam"),
-    ):
-        work = partial(pretraining, recipe=recipe, optimizer=optimizer)
-        yield f"pretrain {recipe} with {optimizer}, eager", work, eager, CPU, 0.15
-        yield f"pretrain {recipe} with {optimizer}, graph against eager", work, exact, eager, 0.15
-    yield "five stages on glyphs, accuracies", pipeline, gpu, CPU, 0.1
+    for name, error in speed.report(chosen, rounds=1).items():
+        yield Outcome(f"timing of {name}", False, error)
+
+
+def bug_report(device: str, outcomes: list[Outcome]) -> str:
+    lines = [
+        f"fsl {fslcli.__version__}, Python {platform.python_version()}, {platform.platform()}",
+        f"torch {torch.__version__}, CUDA {torch.version.cuda}, timm {version('timm')}",
+        device,
+    ]
+    if shutil.which("nvidia-smi"):
+        query = "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"
+        listing = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True)
+        lines += listing.stdout.splitlines()
+    for name, value in sorted(os.environ.items()):
+        if name.startswith(VARIABLES) and "/" not in value:  # A path may be private.
+            lines.append(f"{name}={value}")
+    failures = [outcome for outcome in outcomes if not outcome.passed]
+    lines += [
+        f"{len(outcomes) - len(failures)} passed, {len(failures)} failed",
+        *map(str, failures),
+    ]
+    return "\n".join(["", "For a bug report, paste this block:", "```", *lines, "```"])
 
 
 def main() -> None:
     rehearsal = "--rehearse" in sys.argv
-    if not (rehearsal or torch.cuda.is_available()):
-        sys.exit("torch sees no GPU, so there is nothing to check.")
-    failures = 0
-    for name, compute, tested, reference, allowed in checks(
-        CPU if rehearsal else choose_runtime("cuda")
-    ):
-        try:
-            ours, expected = compute(tested).cpu(), compute(reference).cpu()
-            error = float((ours - expected).norm() / expected.norm())
-            outcome, passed = f"relative error {error:.1e}, allowed {allowed:g}", error <= allowed
-        except Exception as problem:  # One broken path should not hide the others.
-            outcome, passed = repr(problem), False
-        failures += not passed
-        print(f"{'ok    ' if passed else 'FAILED'} {name}: {outcome}", flush=True)
-    if not rehearsal:
-        print()
-        speed.report(
-            [
-                case
-                for case in cases(gpu=True)
-                if case.baseline != "EasyFSL" or find_spec("easyfsl")
-            ],
-            rounds=1,
-        )
-    sys.exit(f"{failures} checks failed." if failures else 0)
+    words = [word for word in sys.argv[1:] if word != "--rehearse"]
+    try:
+        with _gpu(rehearsal):
+            runtime = choose_runtime("cuda")
+            device, memory = str(runtime), 0 if rehearsal else torch.cuda.mem_get_info()[0]
+    except UserError as error:
+        sys.exit(bug_report(f"Nothing was checked. {error}", []))
+    named_work = [
+        (check.name, partial(compare, check, rehearsal))
+        for check in checks(runtime, memory)
+        if not words or any(word in check.name for word in words)
+    ]
+    outcomes = []
+    try:
+        for outcome in run_isolated(named_work):
+            outcomes.append(outcome)
+            print(outcome, flush=True)
+        if not (rehearsal or words):
+            print()
+            outcomes += _timings()
+    finally:
+        print(bug_report(device, outcomes))
+    sys.exit(0 if all(outcome.passed for outcome in outcomes) else 1)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 def start(command: str, workspace: Path) -> int:
-    """Forks the real command line from a process that has imported torch, so that kills land in the work."""
+    """Forks the command line with torch already imported, so that kills land in the work."""
     if child := os.fork():
         return child
     sys.argv, code = ["fsl", *command.split(), "--workspace", str(workspace)], 1
@@ -104,13 +104,14 @@ def main() -> None:
         folder = Path(name)
         data = write_classes(folder / "data", [f"class{index}" for index in range(20)], 30)
         (earlier := folder / "empty").mkdir()
-        small = "--backbone conv4 --set backbone.width=0.25 --set backbone.size=16 --set val_episodes=10"
+        small = "--backbone conv4 --set backbone.width=0.25 --set backbone.size=16"
+        few_steps = "--set student.steps=2 --set student.base_batch=25"
         for index, command in enumerate(
             [
-                f"pretrain --dataset {data} --epochs 6 {small}",
+                f"pretrain --dataset {data} --epochs 6 {small} --set val_episodes=10",
                 "extract-features --set views=8",
                 "pseudolabel --episodes 40",
-                "adapt --method felmi --episodes 8 --set student.steps=2 --set student.base_batch=25",
+                f"adapt --method felmi --episodes 8 {few_steps}",
                 "benchmark --method firth --method ncm --episodes 200",
             ]
         ):
@@ -122,7 +123,8 @@ def main() -> None:
                 random.random,
             )
             print(
-                f"{command.split()[0]}: {landed} kills, no damaged file; all {runs} resumed runs gave the same files",
+                f"{command.split()[0]}: {landed} kills, no damaged file; "
+                f"all {runs} resumed runs gave the same files",
                 flush=True,
             )
             earlier = reference

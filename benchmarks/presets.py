@@ -1,6 +1,7 @@
 """Times an episode under `--preset fast` beside `--preset paper`: python -m benchmarks.presets
 
-The networks have their full width, at 32 px. A few steps of each loop are timed and scaled; the rest is timed whole.
+The networks have their full width, at 32 px. A few steps of each loop are timed and scaled.
+The rest is timed whole.
 """
 
 import statistics
@@ -56,7 +57,7 @@ def main() -> None:
     for method, name, shot in SHAPES:
         encoder = random_encoder(choose_runtime(), name=name, size=32)
         turns = [
-            [episode_seconds(method, encoder, shot, each) for each in ("paper", "fast")]
+            [episode_seconds(method, encoder, shot, preset) for preset in ("paper", "fast")]
             for _ in range(ROUNDS)
         ]
         paper, fast = map(statistics.median, zip(*turns, strict=True))

@@ -1,4 +1,6 @@
-"""Time and memory of each stage on generated data of tieredImageNet's shape: python -m benchmarks.scale FOLDER [SHARE]
+"""Time and memory of each stage on generated data of tieredImageNet's shape.
+
+    python -m benchmarks.scale FOLDER [SHARE]
 
 The full size takes about 35 GB of disk under FOLDER, which is emptied again. Linux only.
 """
@@ -79,7 +81,8 @@ def main() -> None:
 
         print("| Stage | Time | Peak memory | File |\n|---|--:|--:|--:|")
         convert = "from fslcli.pipeline.images import *; "
-        convert += "print(images_for(Workspace(sys.argv[1]), Dataset.of('tiered', sys.argv[2]), BackboneSpec()).path)"
+        convert += "import sys; dataset = Dataset.of('tiered', sys.argv[2]); "
+        convert += "print(images_for(Workspace(sys.argv[1]), dataset, BackboneSpec()).path)"
         measure("conversion", "-c", convert, workspace, folder)
         small = "--backbone conv4 --set backbone.width=0.125 --set epoch_images=6400 --epochs 1"
         backbone = stage("pretrain, 100 steps", f"pretrain --dataset tiered {small}")

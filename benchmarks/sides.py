@@ -77,7 +77,7 @@ def probe(
     size: int = 640,
     **changes: object,
 ) -> Sides:
-    """Through `fslcli.adapt`, from a features file to a results file. The score is over the episodes that both run."""
+    """From a features file to a results file. The score is on the episodes that both sides run."""
     random, arrays = np.random.default_rng(0), {}
     for split, classes, count in (
         ("base", 64, 600),
@@ -163,8 +163,10 @@ def probe(
 
     def baseline() -> Done:
         rows = enumerate(zip(drawn.classes, drawn.support, drawn.query, strict=True))
-        said = [own[classify(number, support, query)] for number, (own, support, query) in rows]
-        return Done(plain_episodes, 100 * (said == labels[drawn.query]).mean())
+        predicted = [
+            ids[classify(number, support, query)] for number, (ids, support, query) in rows
+        ]
+        return Done(plain_episodes, 100 * (predicted == labels[drawn.query]).mean())
 
     return ours, baseline
 
@@ -206,13 +208,15 @@ def _normalised(images: torch.Tensor, spec: object, device: torch.device) -> tor
 def _moved(tuned: torch.nn.Module, encoder: Encoder) -> float:
     """How far the last weight layer has moved, in millionths of its norm."""
     last = weight_layers(encoder)[-1]
-    name = next(name for name, each in encoder.network.named_modules() if each is last)
-    after, before = (each.get_submodule(name).weight.detach() for each in (tuned, encoder.network))
+    name = next(name for name, module in encoder.network.named_modules() if module is last)
+    after, before = (
+        network.get_submodule(name).weight.detach() for network in (tuned, encoder.network)
+    )
     return 1e6 * ((after - before).norm() / before.norm()).item()
 
 
 def lpftfb(name: str, size: int, epochs: int, bench: Bench) -> Sides:
-    """A unit is an epoch of both stages. Both sides take our start and our order, so that the scores compare."""
+    """A unit is an epoch of both stages. Both sides take the same initial weights and batches."""
     if name in ARCHITECTURES:
         encoder = random_encoder(bench.runtime, name=name, size=size)
         network, flops = (
@@ -367,7 +371,7 @@ def _write_photos(
 
 
 def extraction(size: int, count: int, shape: tuple[int, int], bench: Bench) -> Sides:
-    """From JPEG files to a features file, conversion included. The score is the mean feature's length."""
+    """From JPEG files to a features file. The score is the mean feature's length."""
     encoder, root = (
         random_encoder(bench.runtime, name="resnet12", size=size),
         _write_photos(bench.folder / "jpeg", 4, count // 4, shape),
@@ -396,9 +400,10 @@ def extraction(size: int, count: int, shape: tuple[int, int], bench: Bench) -> S
 
 
 def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
-    """An episode's share of 600, over 38,400 base images. Both sides time `sample` of those images and scale it.
+    """An episode's share of 600, over 38,400 base images.
 
-    Ours is charged its share of the one extraction. The score is the mean feature's length.
+    Both sides time `sample` of those images and scale it. Ours is charged its share of the one
+    extraction. The score is the mean feature's length.
     """
     encoder = random_encoder(bench.runtime, name="resnet12", size=32)
     settings, task, pool = (
@@ -454,7 +459,7 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
 
 
 def prediction(count: int, shape: tuple[int, int], bench: Bench) -> Sides:
-    """The default classifier against timm's DINOv2-S and a logistic regression, scored on the support set."""
+    """The default classifier against timm's DINOv2-S with a logistic regression."""
     import timm
 
     root = _write_photos(bench.folder / "photos", 4, count // 4, shape)
@@ -477,7 +482,7 @@ def prediction(count: int, shape: tuple[int, int], bench: Bench) -> Sides:
     def ours() -> Done:
         predictions = fslcli.predict(classifier, root, device=str(bench.device))
         start = time.perf_counter()  # Neither side's time includes loading its model.
-        right = [each.label == Path(each.path).parent.name for each in predictions]
+        right = [row.label == Path(row.path).parent.name for row in predictions]
         return Done(len(right), 100 * np.mean(right), seconds=time.perf_counter() - start)
 
     def baseline() -> Done:

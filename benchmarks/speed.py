@@ -1,6 +1,7 @@
-"""Times each case beside its baseline: python -m benchmarks.speed [WORD ...], where words choose cases by name.
+"""Times each case beside its baseline: python -m benchmarks.speed [WORD ...]
 
-The sides take turns, each in its own process, so that ours alone has the command line's allocator settings.
+Words choose cases by name. The two sides take turns, each in its own process, so that only ours
+has the command line's allocator settings.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ def _sides(name: str, folder: Path, side: int) -> tuple:
     runtime = choose_runtime()
     if side and runtime.cuda:
         torch.backends.cudnn.allow_tf32 = True  # torch's default, which a plain loop would keep.
-    [case] = [each for each in cases(runtime.cuda) + wide_cases() if each.name == name]
+    [case] = [case for case in cases(runtime.cuda) + wide_cases() if case.name == name]
     return case.make(Bench(runtime, folder))
 
 
@@ -50,8 +51,8 @@ def convolution_ceiling(runtime: Runtime) -> float:
     batch = 1024 if runtime.cuda else 64
     tensors = torch.randn(batch, 320, 8, 8), torch.randn(320, 320, 3, 3)
     inputs, weight = (
-        each.to(runtime.device, runtime.dtype, memory_format=torch.channels_last)
-        for each in tensors
+        tensor.to(runtime.device, runtime.dtype, memory_format=torch.channels_last)
+        for tensor in tensors
     )
     best = float("inf")
     for _ in range(8):
@@ -66,54 +67,54 @@ def _duration(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}"
 
 
-def report(chosen: list[Case], rounds: int = ROUNDS) -> None:
+def _new_processes() -> tuple[ProcessPoolExecutor, ProcessPoolExecutor]:
+    """One for our side, and one for the baseline."""
+    spawn = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, spawn, keep_freed_memory), ProcessPoolExecutor(1, spawn)
+
+
+def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
+    """Print a table, and return the error of each case that failed."""
     runtime = choose_runtime()
     ceiling = convolution_ceiling(runtime)
     hardware = f"{platform.machine()}, {CORES} cores, {torch.backends.cpu.get_cpu_capability()}"
     print(f"{hardware}; {runtime.provenance()}; median of {rounds}\n")
     print("| Work | Baseline | Per | fsl | Baseline | Ratio | Scores | Of ceiling (GFLOP/s) |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        ProcessPoolExecutor(1, spawn, keep_freed_memory) as ours,
-        ProcessPoolExecutor(1, spawn) as theirs,
-    ):
-        for case in chosen:
+    processes, errors = _new_processes(), {}
+    for case in chosen:
+        try:
             with tempfile.TemporaryDirectory() as folder:
                 _warm_up, *turns = (
                     [
-                        pool.submit(_once, case.name, Path(folder), side).result()
-                        for side, pool in enumerate((ours, theirs))
+                        process.submit(_once, case.name, Path(folder), side).result()
+                        for side, process in enumerate(processes)
                     ]
                     for _ in range(rounds + 1)
                 )
-            fast, slow = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
-            (_, mine), (_, other) = turns[-1]
-            # On a shared machine the ceiling drifts, so the best one seen counts.
-            ceiling = max(ceiling, convolution_ceiling(runtime)) if mine.flops else ceiling
-            share = (
-                f"{mine.flops / fast / ceiling:.0%} of {ceiling / 1e9:,.0f}" if mine.flops else ""
-            )
-            cells = (
-                case.name,
-                case.baseline,
-                case.unit,
-                _duration(fast),
-                _duration(slow),
-                f"{slow / fast:,.1f}x",
-            )
-            print(
-                f"| {' | '.join(cells)} | {mine.score:.1f} / {other.score:.1f} | {share} |",
-                flush=True,
-            )
+        except Exception as error:  # An error can leave CUDA unusable in its process.
+            errors[case.name] = repr(error)
+            print(f"| {case.name} | failed: {type(error).__name__} |", flush=True)
+            for process in processes:
+                process.shutdown()
+            processes = _new_processes()
+            continue
+        fast, slow = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+        (_, ours), (_, theirs) = turns[-1]
+        share = ""
+        if ours.flops:  # On a shared machine the ceiling drifts, so the best one seen counts.
+            ceiling = max(ceiling, convolution_ceiling(runtime))
+            share = f"{ours.flops / fast / ceiling:.0%} of {ceiling / 1e9:,.0f}"
+        cells = [case.name, case.baseline, case.unit, _duration(fast), _duration(slow)]
+        cells += [f"{slow / fast:,.1f}x", f"{ours.score:.1f} / {theirs.score:.1f}", share]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    for process in processes:
+        process.shutdown()
+    return errors
 
 
 if __name__ == "__main__":
     every = cases(torch.cuda.is_available()) + wide_cases()
-    report(
-        [
-            case
-            for case in every
-            if not sys.argv[1:] or any(word in case.name for word in sys.argv[1:])
-        ]
-    )
+    words = sys.argv[1:]
+    matching = [case for case in every if not words or any(word in case.name for word in words)]
+    sys.exit("\n".join(f"{name}: {error}" for name, error in report(matching).items()) or 0)

@@ -1,5 +1,6 @@
-"""The published procedures, written the ordinary way: one episode at a time, float32, eager, autograd.
+"""The published procedures, written the ordinary way.
 
+They take one episode at a time, in float32, eagerly and with autograd.
 They share nothing with fslcli but the networks' definitions and the settings' names.
 """
 
@@ -94,12 +95,12 @@ def fine_tune(
     orders: Iterable[Tensor],
     ft: Any,
 ) -> nn.Module:
-    """LP-FT-FB's second stage, on normalised images. Returns the tuned backbone; the head changes in place."""
+    """LP-FT-FB's second stage. Returns the tuned backbone, and changes the head in place."""
     backbone = copy.deepcopy(backbone).eval().requires_grad_(False)
     filters = [
-        each.weight.requires_grad_()
-        for each in backbone.modules()
-        if isinstance(each, nn.Conv2d | nn.Linear)
+        module.weight.requires_grad_()
+        for module in backbone.modules()
+        if isinstance(module, nn.Conv2d | nn.Linear)
     ]
     optimizer = torch.optim.SGD([*filters, *head.parameters()], ft.lr, ft.momentum)
     _descend(lambda x: head(backbone(x)), optimizer, images, labels, orders, ft)
@@ -115,19 +116,17 @@ def logistic(features: np.ndarray, labels: np.ndarray, **options: Any) -> Logist
 
 
 def base_statistics(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    classes = [features[labels == each] for each in np.unique(labels)]
-    return np.stack([each.mean(0) for each in classes]), np.stack(
-        [np.cov(each.T) for each in classes]
-    )
+    classes = [features[labels == label] for label in np.unique(labels)]
+    means, covariances = [rows.mean(0) for rows in classes], [np.cov(rows.T) for rows in classes]
+    return np.stack(means), np.stack(covariances)
 
 
 def calibrated(
     vector: np.ndarray, means: np.ndarray, covariances: np.ndarray, dc: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     nearest = np.argsort(np.linalg.norm(means - vector, axis=1))[: dc.neighbours]
-    return (vector + means[nearest].sum(0)) / (dc.neighbours + 1), covariances[nearest].mean(
-        0
-    ) + dc.spread
+    mean = (vector + means[nearest].sum(0)) / (dc.neighbours + 1)
+    return mean, covariances[nearest].mean(0) + dc.spread
 
 
 def distribution_calibration(
@@ -138,11 +137,11 @@ def distribution_calibration(
     dc: Any,
     random: Any,
 ) -> np.ndarray:
-    support, query = (np.sign(each) * np.abs(each) ** dc.power for each in (support, query))
+    support, query = (np.sign(rows) * np.abs(rows) ** dc.power for rows in (support, query))
     count = dc.samples // np.bincount(labels)[0]
     drawn = [
-        random.multivariate_normal(*calibrated(each, *statistics, dc), count, check_valid="ignore")
-        for each in support
+        random.multivariate_normal(*calibrated(row, *statistics, dc), count, check_valid="ignore")
+        for row in support
     ]
     return logistic(
         np.concatenate([support, *drawn]), np.concatenate([labels, labels.repeat(count)])
@@ -152,7 +151,7 @@ def distribution_calibration(
 def tim(support: Tensor, labels: Tensor, query: Tensor, settings: Any) -> Tensor:
     support, query = F.normalize(support, dim=1), F.normalize(query, dim=1)
     prototypes = torch.stack(
-        [support[labels == each].mean(0) for each in labels.unique()]
+        [support[labels == label].mean(0) for label in labels.unique()]
     ).requires_grad_()
     optimizer = torch.optim.Adam([prototypes], settings.lr)
 
@@ -269,14 +268,14 @@ class Pictures(Dataset):
 def loader(
     dataset: Dataset, batch: int, device: torch.device, steps: int | None = None
 ) -> Iterator[Any]:
-    """Shuffled batches for `steps`, or one pass in order. A GPU gets worker processes; a CPU needs its cores."""
+    """Shuffled batches for `steps`, or one pass in order. Only a GPU gets worker processes."""
     cuda = device.type == "cuda"
     sampler = torch.utils.data.RandomSampler(dataset, num_samples=steps * batch) if steps else None
     batches = DataLoader(
         dataset, batch, sampler=sampler, num_workers=CORES // 2 if cuda else 0, pin_memory=cuda
     )
     return (
-        [each.to(device, non_blocking=True) for each in batch] for batch in islice(batches, steps)
+        [part.to(device, non_blocking=True) for part in batch] for batch in islice(batches, steps)
     )
 
 

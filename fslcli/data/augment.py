@@ -1,4 +1,7 @@
-"""Augmentation of a whole batch, with a fresh draw for each image. Pixels are [image, 3, side, side] in 0 to 1."""
+"""Augmentation of a whole batch on its device, with separate random numbers for each image.
+
+Pixels are [image, 3, side, side], from 0 to 1.
+"""
 
 import math
 
@@ -15,7 +18,11 @@ DRAWS = 8
 def resample(
     pixels: Tensor, centres: Tensor, extents: Tensor, size: int, fill: str = "zeros"
 ) -> Tensor:
-    """A box of each image at `size`. Centres and half-extents are [image, (x, y)], with the image from -1 to 1."""
+    """Crop a box from each image, and resize it to `size`.
+
+    `centres` and the half-widths `extents` are [image, (x, y)], where an image spans -1 to 1.
+    A negative extent mirrors the box.
+    """
     steps = (torch.arange(size, device=pixels.device) * 2 + 1) / size - 1
     x, y = (centres[..., None] + extents[..., None] * steps).unbind(1)
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=3)
@@ -25,7 +32,7 @@ def resample(
 def augment(
     pixels: Tensor, draws: Tensor, settings: Augmentation, size: int, output: int | None = None
 ) -> Tensor:
-    """Crop to `size`, flip and jitter, as `draws` [image, DRAWS] decide. `output` resizes the crop."""
+    """Crop to `size`, flip and jitter, by `draws` [image, DRAWS]. `output` resizes the crop."""
     side = pixels.shape[-1]
     if settings.crop == "shift":
         reach = side - size + 2 * settings.pad

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fslcli.runtime.device import read_only_tensor
 from fslcli.runtime.threads import thread_map
 
 DEVICE_SHARE = 0.4
@@ -15,7 +16,7 @@ BATCHES_AHEAD = 3
 
 
 class ImageBank:
-    """[image, side, side, 3]. Images that do not fit the GPU stay on the host, where they may be a memory map."""
+    """uint8 [image, side, side, 3], on the device if `resident`, or else mapped on the host."""
 
     def __init__(
         self, images: np.ndarray, device: torch.device, resident: bool | None = None
@@ -26,18 +27,20 @@ class ImageBank:
                 or images.nbytes < DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
             )
         self.device, self.resident = device, resident
-        self.images = torch.from_numpy(images).to(device if resident else "cpu")
+        self.images = read_only_tensor(images, device if resident else "cpu")
 
     def __len__(self) -> int:
         return len(self.images)
 
     def take(self, rows: np.ndarray) -> Tensor:
-        return self.images.index_select(0, torch.as_tensor(rows, device=self.images.device)).to(
-            self.device
-        )
+        index = torch.as_tensor(rows, device=self.images.device)
+        return self.images.index_select(0, index).to(self.device)
 
     def batches(self, rows: np.ndarray | list[np.ndarray]) -> Iterable[Tensor]:
-        """The images of each line of `rows` [batch, image], on the device. On the host, lines may be unequal."""
+        """The images of each batch of `rows` [batch, image], on the device.
+
+        Batches may differ in length only if the bank is not resident.
+        """
         if self.resident:
             return (
                 self.images.index_select(0, line)
@@ -63,9 +66,8 @@ class ImageBank:
         copying, computing = torch.cuda.Stream(), torch.cuda.current_stream()
         consumed: deque[torch.cuda.Event] = deque()
         for batch in batches:
-            with torch.cuda.stream(
-                copying
-            ):  # Overlaps the step before, which the GPU is still running.
+            # The copy overlaps the step before, which the GPU is still running.
+            with torch.cuda.stream(copying):
                 images = batch.to(self.device, non_blocking=True)
             computing.wait_stream(copying)
             images.record_stream(computing)

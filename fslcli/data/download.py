@@ -1,12 +1,16 @@
 """Fetching the data sets that have a public copy."""
 
+import stat
 import tarfile
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from fslcli import __version__
 from fslcli.data.pickles import check_data_file
 from fslcli.errors import UserError
-from fslcli.runtime.progress import note, progress
+from fslcli.runtime.progress import Advance, progress
 
 ATTEMPTS = 3
 _IMAGENET_TERMS = "ImageNet's terms: non-commercial research and education only"
@@ -28,6 +32,7 @@ _CIFAR = Download(
     "md5:eb9058c3a382ffc7106e4002c42a8d85",
 )
 _ZENODO = "https://zenodo.org/record/7978538/files"
+_OMNIGLOT = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 DOWNLOADS = {
     "cifar-fs": _CIFAR,
     "fc100": _CIFAR,
@@ -54,10 +59,7 @@ DOWNLOADS = {
         "non-commercial research only",
     ),
     "omniglot": Download(
-        tuple(
-            f"https://raw.githubusercontent.com/brendenlake/omniglot/master/python/images_{part}.zip"
-            for part in ("background", "evaluation")
-        ),
+        tuple(f"{_OMNIGLOT}/images_{part}.zip" for part in ("background", "evaluation")),
         "16 MB",
         "the MIT licence",
     ),
@@ -69,47 +71,48 @@ def fetch(download: Download, folder: Path) -> None:
     import pooch
 
     pooch.get_logger().setLevel("ERROR")
-    for url in download.urls:
-        name = url.rpartition("/")[2]
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                path = Path(
-                    pooch.retrieve(
-                        url, download.checksum, name, folder, downloader=_download_with_progress
-                    )
-                )
-                break
-            except (OSError, ValueError) as error:
-                if attempt == ATTEMPTS:
-                    raise UserError(
-                        f"{url} could not be downloaded: {error}\nTry again, or get the set yourself and pass --data."
-                    ) from None
-                note(f"The download of {name} failed; trying again.")
-        _unpack(path, folder)
+    urls = {url.rpartition("/")[2]: url for url in download.urls}
+    checksums = dict.fromkeys(urls, download.checksum)
+    files = pooch.Pooch(folder, "", checksums, urls, retry_if_failed=ATTEMPTS - 1)
+    for name, url in urls.items():
+        try:
+            path = files.fetch(name, downloader=_download_with_progress)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{url} could not be downloaded: {error}\n"
+                "Try again, or get the set yourself and pass --data."
+            ) from None
+        _unpack(Path(path))
+
+
+class _ProgressBar:
+    """The part of tqdm's interface that pooch uses."""
+
+    def __init__(self, advance: Advance) -> None:
+        self.advance, self.total, self.finished = advance, 0, False
+
+    def update(self, size: int) -> None:
+        self.advance(0 if self.finished else size / 1e6)
+
+    def reset(self) -> None:
+        """pooch calls this at the end, and then reports the whole file once more."""
+        self.finished = True
+
+    def close(self) -> None:
+        pass
 
 
 def _download_with_progress(url: str, target: str, pooch_instance: object) -> None:
     import pooch
 
     with progress(f"Downloading {url.rpartition('/')[2]}", None, "megabyte") as advance:
-
-        class Bar:
-            """The part of tqdm's interface that pooch uses. It counts the whole file again after a reset."""
-
-            total, finished = 0, False
-
-            def update(self, size: int) -> None:
-                advance(0 if self.finished else size / 1e6)
-
-            def reset(self) -> None:
-                self.finished = True
-
-            def close(self) -> None:
-                pass
-
-        pooch.HTTPDownloader(progressbar=Bar(), chunk_size=2**18, timeout=60)(
-            url, target, pooch_instance
+        downloader = pooch.HTTPDownloader(
+            progressbar=_ProgressBar(advance),
+            chunk_size=2**18,
+            timeout=60,
+            headers={"User-Agent": f"fslcli/{__version__}"},
         )
+        downloader(url, target, pooch_instance)
     try:
         check_data_file(Path(target))
     except UserError:
@@ -118,18 +121,28 @@ def _download_with_progress(url: str, target: str, pooch_instance: object) -> No
         ) from None
 
 
-def _unpack(path: Path, folder: Path) -> None:
-    import zipfile
+def _unpack(path: Path) -> None:
+    """Unpack an archive beside itself, even if an interrupted attempt left files there."""
+    import pooch
 
     try:
         if path.name.endswith((".tgz", ".tar.gz")):
-            with tarfile.open(path) as archive:
-                archive.extractall(
-                    folder, filter="data"
-                )  # The filter refuses members that lead outside.
-        elif path.suffix == ".zip":
-            with zipfile.ZipFile(path) as zipped:
-                zipped.extractall(folder)  # zipfile drops ".." and leading slashes.
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+            _check_members(path)
+            pooch.Untar(extract_dir=".")(str(path), "update", None)
+        elif path.suffix == ".zip":  # zipfile drops ".." and leading slashes, and makes no links.
+            pooch.Unzip(extract_dir=".")(str(path), "update", None)
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
         path.unlink()
         raise UserError(f"{path.name} is not a sound archive, and was removed: {error}.") from None
+
+
+def _check_members(path: Path) -> None:
+    """Allow only plain files and folders inside the folder. pooch checks from Python 3.12 on."""
+    folder = path.parent.resolve()
+    with tarfile.open(path) as archive:
+        for member in archive:
+            is_set_id = member.mode & (stat.S_ISUID | stat.S_ISGID)
+            if not (member.isdir() or (member.isfile() and not is_set_id)):
+                raise tarfile.TarError(f"{member.name} is not a plain file or a folder")
+            if not (folder / member.name).resolve().is_relative_to(folder):
+                raise tarfile.TarError(f"{member.name} leads outside its folder")

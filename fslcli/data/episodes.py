@@ -1,4 +1,7 @@
-"""Drawing episodes, many at once. Episode i depends only on the labels, the shape, the seed and i."""
+"""Drawing episodes, many at once.
+
+Episode i depends only on the labels, the shape, the seed and i.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +15,7 @@ from fslcli.settings.episodes import EpisodeSettings
 @dataclass(frozen=True)
 class Episodes:
     classes: np.ndarray
-    """[episode, way]: values of the split's labels. A method knows a class only by its position here."""
+    """[episode, way]: the split's labels. A method knows a class only by its position here."""
     support: np.ndarray
     """[episode, way x shot]: row numbers, class after class."""
     query: np.ndarray
@@ -28,8 +31,8 @@ class Sampler:
         )
         if settings.way > len(self.labels):
             raise UserError(
-                f"{settings.way} ways need {settings.way} classes, and the {settings.split} split has "
-                f"{len(self.labels)}. Lower --way."
+                f"{settings.way} ways need {settings.way} classes, and the {settings.split} "
+                f"split has {len(self.labels)}. Lower --way."
             )
         needed = settings.shot + settings.queries
         small = [
@@ -39,8 +42,8 @@ class Sampler:
         ]
         if small:
             raise UserError(
-                f"{settings.shot} shots and {settings.queries} queries need {needed} images a class, but "
-                f"{short_list(small)}. Lower --shot or --queries, or add images."
+                f"{settings.shot} shots and {settings.queries} queries need {needed} images a "
+                f"class, but {short_list(small)}. Lower --shot or --queries, or add images."
             )
         self.support_classes = np.repeat(np.arange(settings.way), settings.shot)
 
@@ -84,7 +87,7 @@ class Sampler:
 
 
 def _subsets(sizes: np.ndarray, taken: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """Floyd's algorithm: `taken` different numbers below each size, at a cost that does not grow with the size."""
+    """`taken` different numbers below each size, by Floyd's algorithm, whatever the size."""
     picks = np.empty((draws.shape[2], *sizes.shape), np.int32)
     for slot in range(len(picks)):
         top = sizes - taken + slot

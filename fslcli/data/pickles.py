@@ -2,6 +2,8 @@
 
 import collections
 import pickle
+import pickletools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,17 @@ import numpy as np
 
 from fslcli.errors import UserError
 
+MIN_IMAGE_BYTES = 60
+"""No image file is shorter, and no name in a pickle of arrays is as long."""
+_WEB_PAGE_STARTS = (b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")
+
 
 def _encode_latin1(text: str, _encoding: str) -> bytes:
     return text.encode("latin1")
 
 
 def _empty_array(*_: object) -> np.ndarray:
-    """The pickle's next step gives it its shape and bytes, which NumPy checks against each other."""
+    """The pickle's next step sets its shape and bytes, which NumPy checks against each other."""
     return np.empty(0)
 
 
@@ -47,20 +53,17 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def check_data_file(path: Path) -> None:
-    """Name what a failed download leaves behind."""
+    """Refuse what a failed download leaves behind: no file, an empty one, or a web page."""
     if not path.is_file():
         raise UserError(f"{path} is missing.")
     with path.open("rb") as file:
         start = file.read(512)
     if not start:
         raise UserError(f"{path} is empty. Download or copy it again.")
-    if (
-        start.lstrip(b"\xef\xbb\xbf \t\r\n")
-        .lower()
-        .startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--"))
-    ):
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(_WEB_PAGE_STARTS):
         raise UserError(
-            f"{path} is a web page, not data: its download link was probably dead. Download it again."
+            f"{path} is a web page, not data: its download link was probably dead. "
+            "Download it again."
         )
 
 
@@ -73,6 +76,27 @@ def load_pickle(path: Path) -> Any:
         raise UserError(
             f"{path} is not a whole pickle of plain containers and NumPy arrays: {error}."
         ) from None
+
+
+def encoded_images(path: Path) -> Iterator[bytes]:
+    """The image files in a pickled list of them, as bytes or uint8 arrays, one at a time.
+
+    Unpickling would hold every image in memory twice. This only reads the pickle's opcodes, and
+    so builds and calls nothing.
+    """
+    check_data_file(path)
+    try:
+        with path.open("rb") as file:
+            for _, value, _ in pickletools.genops(file):
+                if isinstance(value, str | bytes | bytearray) and len(value) >= MIN_IMAGE_BYTES:
+                    # Pickles from Python 2, and protocol 2, spell bytes as Latin-1 text.
+                    yield value.encode("latin1") if isinstance(value, str) else bytes(value)
+    except (ValueError, MemoryError, OverflowError) as error:
+        raise UserError(f"{path} is not a whole pickle of encoded images: {error}.") from None
+
+
+def count_encoded_images(path: Path) -> int:
+    return sum(1 for _ in encoded_images(path))
 
 
 def entry(table: Any, path: Path, *names: str) -> Any:

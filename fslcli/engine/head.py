@@ -54,7 +54,7 @@ class LinearHead:
     """[episode, class]"""
     transform: Transform = field(default_factory=Transform)
     hidden: Tensor | None = None
-    """[episode, feature, feature]: an optional first layer, followed by a ReLU and normalisation."""
+    """[episode, feature, feature]: an optional first layer, before a ReLU and normalisation."""
 
     def __call__(self, features: Tensor) -> Tensor:
         """Features [episode, sample, feature] to logits [episode, sample, class]."""

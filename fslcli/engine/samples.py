@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fslcli.engine.split import Split
+from fslcli.runtime.device import read_only_tensor
 
 CPU_BLOCK_VALUES, CUDA_BLOCK_VALUES = 2**20, 2**24
 """Feature values that are gathered at once. On a CPU, a block should stay in cache."""
@@ -18,7 +19,7 @@ class SampleBank:
     """A split's features on the device, and its images on the host."""
 
     def __init__(self, split: Split, device: torch.device) -> None:
-        self.features = torch.as_tensor(split.features, device=device)
+        self.features = read_only_tensor(split.features, device)
         self.images, self.views = split.images, split.views
         self._transformed: tuple[object, Tensor] | None = None
 

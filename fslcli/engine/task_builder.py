@@ -8,6 +8,7 @@ from fslcli.data.rng import EpisodeRng
 from fslcli.engine.samples import SampleBank, Samples
 from fslcli.engine.split import Split
 from fslcli.engine.task import Base, Task
+from fslcli.runtime.device import read_only_tensor
 
 
 class TaskBuilder:
@@ -18,7 +19,7 @@ class TaskBuilder:
         self.base = None
         if base:
             images = ImageBank(base.images.stored, device) if base.images else None
-            self.base = Base(torch.as_tensor(base.features, device=device), base.labels, images)
+            self.base = Base(read_only_tensor(base.features, device), base.labels, images)
 
     def rng(self, episodes: range) -> EpisodeRng:
         return EpisodeRng(self.seed, episodes)

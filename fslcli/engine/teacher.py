@@ -10,6 +10,7 @@ from fslcli.data.augment import DRAWS, augment
 from fslcli.engine.head import LinearHead, Transform, fit_logistic, l2_normalize
 from fslcli.engine.task import Base, Task
 from fslcli.models.encoder import Encoder
+from fslcli.runtime.device import read_only_tensor
 from fslcli.settings.methods import EntropyFilter, TeacherSettings
 
 MIN_KEPT = 125
@@ -76,5 +77,5 @@ def soft_labels(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One episode's probabilities [image, class] for the base images, and their entropies."""
     teacher = from_arrays(stored, range(episode, episode + 1), "cpu")
-    logits = pseudolabel(teacher, Base(torch.from_numpy(base_features), None))[0]
+    logits = pseudolabel(teacher, Base(read_only_tensor(base_features, "cpu"), None))[0]
     return logits.softmax(0).T.numpy(), entropy(logits).numpy()

@@ -1,6 +1,6 @@
-"""LP-FT-FB: a Firth probe, then fine-tuning from it under an inverse Firth loss. Inductive by default.
+"""LP-FT-FB: a Firth probe, then fine-tuning from it under an inverse Firth loss.
 
-`lpft` has both lambdas 0, and `finetune` has no probing epochs.
+Inductive by default. `lpft` has both lambdas 0, and `finetune` has no probing epochs.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Conv-4 (Vinyals et al. 2016), with a global average at the end so that any input size gives the same features."""
+"""Conv-4 (Vinyals et al. 2016), ending in a global average so that it takes any input size."""
 
 from collections.abc import Sequence
 

@@ -45,22 +45,22 @@ class Encoder(nn.Module):
         self.to(runtime.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
     def _load(self, weights: Mapping[str, np.ndarray]) -> None:
-        own = self.network.state_dict()
+        expected = self.network.state_dict()
         problems = [
             f"{name} is missing"
-            for name in own
+            for name in expected
             if name not in weights and "num_batches_tracked" not in name
         ]
-        problems += [f"{name} is not part of it" for name in weights if name not in own]
+        problems += [f"{name} is not part of it" for name in weights if name not in expected]
         problems += [
             f"{name} has the shape {weights[name].shape}, not {tuple(tensor.shape)}"
-            for name, tensor in own.items()
+            for name, tensor in expected.items()
             if name in weights and weights[name].shape != tensor.shape
         ]
         if problems:
             raise UserError(f"The weights do not fit {self.spec.name}: {short_list(problems, 3)}.")
         self.network.load_state_dict(
-            own | {name: torch.from_numpy(array) for name, array in weights.items()}
+            expected | {name: torch.from_numpy(array) for name, array in weights.items()}
         )
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -79,12 +79,13 @@ class Encoder(nn.Module):
         return pixels
 
     def resized(self, images: Tensor) -> Tensor:
-        """uint8 images at this backbone's side, so that sets stored at different sizes can share a batch."""
+        """uint8 images at this backbone's side, so that sets of other sizes can share a batch."""
         if images.shape[1] == self.spec.side:
             return images
         return self.pixels(images).mul_(255).round_().byte().permute(0, 2, 3, 1)
 
     def clean(self, images: Tensor) -> Tensor:
+        """The pixels without augmentation: the centre crop, [image, 3, size, size]."""
         margin, size = (self.spec.side - self.spec.size) // 2, self.spec.size
         return self.pixels(images)[..., margin : margin + size, margin : margin + size]
 
@@ -108,13 +109,13 @@ class Encoder(nn.Module):
     ) -> Tensor:
         """Features of uint8 images, averaged over fixed views. Call it in evaluation mode.
 
-        `forward` takes the place of this module's own, from pixels to features.
+        `forward`, from pixels to features, is called in place of this module.
         """
         features = []
         for batch in images.split(self.batch_size):
             batch = batch.to(self.runtime.device)
-            each_view = [(forward or self)(self._view(batch, view)) for view in range(views)]
-            features.append(torch.stack(each_view).mean(0))
+            by_view = [(forward or self)(self._view(batch, view)) for view in range(views)]
+            features.append(torch.stack(by_view).mean(0))
         return torch.cat(features)
 
     def _view(self, images: Tensor, view: int) -> Tensor:

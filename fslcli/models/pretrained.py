@@ -148,7 +148,7 @@ def _load(source: str, spec: BackboneSpec) -> nn.Module:
 
 @torch.no_grad()
 def custom_weights(source: str, spec: BackboneSpec) -> dict[str, np.ndarray]:
-    """The weights behind an `hf-hub:` or `local-dir:` name, if `create` can rebuild their network."""
+    """The weights of an `hf-hub:` or `local-dir:` name, if `create` can rebuild their network."""
     original, rebuilt = _load(source, spec).eval(), create(spec, download=False).eval()
     pixels = torch.randn(1, 3, spec.size, spec.size)
     try:

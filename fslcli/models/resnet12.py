@@ -19,7 +19,8 @@ class DropBlock(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
-        # A tensor, so that a captured graph counts too. It is not saved: fine-tuning starts the ramp anew.
+        # The count is a tensor, so that replaying a CUDA graph advances it too. It is not saved,
+        # so fine-tuning starts the ramp anew.
         self.register_buffer("steps", torch.zeros(()), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:

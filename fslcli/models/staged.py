@@ -12,7 +12,7 @@ def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv
 
 
 def scaled(channels: Sequence[int], width: float) -> list[int]:
-    return [max(1, round(each * width)) for each in channels]
+    return [max(1, round(count * width)) for count in channels]
 
 
 class StagedNetwork(nn.Module):

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from fslcli.errors import UserError
 from fslcli.runtime import distributed
@@ -66,6 +68,16 @@ class Runtime:
             yield
 
 
+def read_only_tensor(array: np.ndarray, device: torch.device | str) -> Tensor:
+    """The array on the device. On the CPU it shares the array's memory, so do not write to it.
+
+    torch warns of that for a read-only array, such as a file's memory map.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.as_tensor(array, device=device)
+
+
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
     if device == "auto":
         device = "cpu" if _cuda_problem(_gpu("cuda")) else "cuda"
@@ -93,7 +105,7 @@ def _gpu(name: str) -> torch.device:
 
 def _set_up_gpu(device: torch.device) -> None:
     if problem := _cuda_problem(device):
-        raise UserError(f"{device} cannot be used: {problem} To do without it, use --device cpu.")
+        raise UserError(f"There is no {device} that torch can use: {problem} Use --device cpu.")
     if device.index >= (count := torch.cuda.device_count()):
         raise UserError(f"There is no {device}: torch sees {count} GPUs. Use --device cpu.")
     torch.cuda.set_device(device)

@@ -2,19 +2,26 @@
 
 import json
 import logging
+import shutil
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fslcli.errors import UserError
+from fslcli.store.documents import check_document, writing_document
 from fslcli.store.kinds import BackboneFile, ClassifierFile
+from fslcli.store.workspace import Workspace
 
 if TYPE_CHECKING:
     from torch import nn
 
 TOLERANCE = 2e-3
+MAX_EMBEDDED_BYTES = 1536 * 2**20
+"""An ONNX file holds at most 2 GB. Above this, torch puts the weights in NAME.data beside it."""
 
 
 def _metadata(source: BackboneFile | ClassifierFile) -> dict[str, str]:
@@ -34,8 +41,9 @@ def write_safetensors(source: BackboneFile | ClassifierFile, path: Path) -> None
 
 
 def write_onnx(source: BackboneFile | ClassifierFile, path: Path) -> None:
+    """Write the model, and check that onnxruntime reproduces it."""
     try:
-        import onnx
+        import onnx  # noqa: F401 (torch's exporter needs it)
         import onnxruntime
         import onnxscript  # noqa: F401 (torch's exporter needs it)
     except ImportError:
@@ -70,11 +78,11 @@ def write_onnx(source: BackboneFile | ClassifierFile, path: Path) -> None:
         )
         expected = model(images) if len(outputs) > 1 else [model(images)]
     assert program
-    graph = program.model_proto
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # These are stack traces, which hold this computer's paths.
-    onnx.helper.set_model_props(graph, _metadata(source))
-    path.write_bytes(graph.SerializeToString())
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # These are stack traces, which hold this computer's paths.
+    program.model.metadata_props.update(_metadata(source))
+    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
+    program.save(path, external_data=weight_bytes > MAX_EMBEDDED_BYTES)
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     for theirs, ours in zip(session.run(None, {"images": images.numpy()}), expected, strict=True):
@@ -83,3 +91,20 @@ def write_onnx(source: BackboneFile | ClassifierFile, path: Path) -> None:
                 f"onnxruntime does not reproduce {source.path}, so nothing was written. "
                 "Export it as safetensors."
             )
+
+
+WRITERS = {"onnx": write_onnx, "safetensors": write_safetensors}
+
+
+def write_export(
+    source: BackboneFile | ClassifierFile, format: str, target: Path, workspace: Workspace
+) -> None:
+    """Write `target`, and any file that belongs beside it, once all of them are whole."""
+    check_document(workspace, target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # An ONNX file names its data file, so both are made under their final names.
+    with TemporaryDirectory(".draft", ".", target.parent) as folder, ExitStack() as stack:
+        WRITERS[format](source, Path(folder) / target.name)
+        for made in sorted(Path(folder).iterdir()):
+            draft = stack.enter_context(writing_document(workspace, target.with_name(made.name)))
+            shutil.move(made, draft)

@@ -127,10 +127,13 @@ class File:
         ]
 
     def map(self, name: str) -> np.ndarray:
-        """An array as a memory map, where its layout allows. Writes to it never reach the file."""
+        """An array as a read-only memory map, where its layout allows.
+
+        A copy-on-write map would count against memory, and fail for an array larger than that.
+        """
         with open_hdf5(self.path) as reader:
             array = reader.array(name)
             offset = array.id.get_offset()
             if offset is None or offset % array.dtype.itemsize or array.dtype == object:
                 return np.asarray(array[()])
-            return np.asarray(np.memmap(self.path, array.dtype, "c", offset, array.shape))
+            return np.asarray(np.memmap(self.path, array.dtype, "r", offset, array.shape))

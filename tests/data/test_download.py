@@ -8,10 +8,13 @@ import subprocess
 import sys
 import tarfile
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 
+import fslcli
 from fslcli.data.download import DOWNLOADS, Download
 from fslcli.errors import UserError
 from tests.layouts import as_mini_caches, convert, lay_out
@@ -23,6 +26,7 @@ def server(tmp_path, monkeypatch):
         def do_GET(self):
             name = self.path.lstrip("/")
             served.requests.append(name)
+            served.user_agent = self.headers["User-Agent"]
             body = served.files[name]
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
@@ -49,6 +53,7 @@ def server(tmp_path, monkeypatch):
         lay_out(as_mini_caches, tmp_path / "source"),
     )
     offer({path.name: path.read_bytes() for path in sorted(served.source.iterdir())})
+    monkeypatch.setattr("pooch.core.time", mock.Mock())  # It pauses before each retry.
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
     yield served
@@ -81,17 +86,19 @@ def test_a_web_page_is_not_kept_in_place_of_the_file(server):
     assert convert("mini", download=True).shapes["base/labels"] == (12,)
 
 
-def archive(members):
+def archive(members, **attributes):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
         for name, body in members.items():
             member = tarfile.TarInfo(name)
             member.size = len(body)
+            for attribute, value in attributes.items():
+                setattr(member, attribute, value)
             tar.addfile(member, io.BytesIO(body))
     return buffer.getvalue()
 
 
 def test_an_archive_is_checked_and_unpacked(server):
-    body = archive({f"mini-imagenet/{name}": each for name, each in server.files.items()})
+    body = archive({f"mini-imagenet/{name}": content for name, content in server.files.items()})
     server.offer({"set.tgz": body}, "md5:" + "0" * 32)
     with pytest.raises(UserError, match="does not match"):
         convert("mini", download=True)
@@ -99,8 +106,25 @@ def test_an_archive_is_checked_and_unpacked(server):
     assert convert("mini", download=True).shapes["novel/labels"] == (8,)
 
 
-def test_an_archive_cannot_write_outside_its_folder(server, tmp_path):
-    server.offer({"set.tgz": archive({"../../../escaped": b"x"})})
+def test_a_zip_is_unpacked_and_the_request_names_fsl(server):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as zipped:
+        for name, content in server.files.items():
+            zipped.writestr(name, content)
+    server.offer({"set.zip": buffer.getvalue()})
+    assert convert("mini", download=True).shapes["novel/labels"] == (8,)
+    assert server.user_agent == f"fslcli/{fslcli.__version__}"
+
+
+@pytest.mark.parametrize("kind", ["parent", "absolute", "symbolic link", "hard link", "set-uid"])
+def test_an_archive_cannot_write_outside_its_folder(server, tmp_path, kind):
+    archives = {
+        "parent": archive({"../../../escaped": b"x"}),
+        "absolute": archive({str(tmp_path / "escaped"): b"x"}),
+        "symbolic link": archive({"escaped": b""}, type=tarfile.SYMTYPE, linkname=str(tmp_path)),
+        "hard link": archive({"escaped": b""}, type=tarfile.LNKTYPE, linkname="../other"),
+        "set-uid": archive({"escaped": b"x"}, mode=0o4755),
+    }
+    server.offer({"set.tgz": archives[kind]})
     with pytest.raises(UserError, match="not a sound archive"):
         convert("mini", download=True)
     assert not list(tmp_path.rglob("escaped"))
@@ -110,7 +134,8 @@ def test_an_archive_cannot_write_outside_its_folder(server, tmp_path):
 def test_a_terminal_is_asked(server, answer, requests):
     script = (
         "from fslcli.data.download import *; from fslcli.pipeline.images import *;"
-        f"DOWNLOADS['mini'] = {DOWNLOADS['mini']!r}; images_for(Workspace(), Dataset('mini'), BackboneSpec())"
+        f"DOWNLOADS['mini'] = {DOWNLOADS['mini']!r};"
+        "images_for(Workspace(), Dataset('mini'), BackboneSpec())"
     )
     ours, theirs = pty.openpty()
     os.write(ours, f"{answer}\n".encode())

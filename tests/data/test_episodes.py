@@ -27,7 +27,7 @@ def sampler_for(sizes, **settings):
 def test_episodes_are_well_formed_and_depend_on_their_number_alone(
     way, shot, queries, spare, imbalance, seed
 ):
-    sizes = [shot + queries + each for each in spare]
+    sizes = [shot + queries + extra for extra in spare]
     sampler, labels = sampler_for(
         sizes, way=way, shot=shot, queries=queries, imbalance=imbalance, seed=seed
     )

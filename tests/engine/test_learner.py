@@ -117,7 +117,7 @@ def test_it_beats_chance_at_any_shape(lab, name, way, shot):
     settings |= {
         key: value
         for key, value in learning.items()
-        if any(each.startswith(key.split(".")[0]) for each in settings)
+        if any(known.startswith(key.split(".")[0]) for known in settings)
     }
     [row] = fslcli.benchmark(
         lab.features, method=name, way=way, shot=shot, episodes=4, settings=settings

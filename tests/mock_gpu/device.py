@@ -106,6 +106,8 @@ class MockGpu(ExitStack):
             "get_device_capability": returning((8, 0)),
             "get_arch_list": returning(["sm_75", "sm_80", "sm_90a", "compute_120"]),
             "is_bf16_supported": returning(True),
+            "max_memory_reserved": lambda: self.memory.peak,
+            "reset_peak_memory_stats": lambda: setattr(self.memory, "peak", self.memory.total),
             "mem_get_info": lambda device: (capacity - self.memory.total, capacity),
             "empty_cache": returning(None),
             "synchronize": lambda: self.synchronise("torch.cuda.synchronize"),

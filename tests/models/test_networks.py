@@ -12,7 +12,7 @@ from tests import oracles
 def test_networks_have_the_published_sizes(name, parameters, entries):
     with torch.device("meta"):
         network = oracles.network(BackboneSpec(name=name))
-    assert sum(each.numel() for each in network.parameters()) == parameters
+    assert sum(parameter.numel() for parameter in network.parameters()) == parameters
     assert len(network.state_dict()) == entries
     assert network(torch.zeros(2, 3, 84, 84, device="meta")).shape == (2, 640)
 

@@ -3,6 +3,7 @@ from unittest import mock
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from fslcli.models import winograd
 from tests import oracles
@@ -31,18 +32,27 @@ def test_winograd_is_the_direct_convolution_in_value_and_gradients(
             2 * torch.nn.functional.conv2d(maps, weight, padding=1),
         )
     torch.testing.assert_close(
-        *((each, *torch.autograd.grad(each, (maps, weight), pull)) for each in results),
+        *((output, *torch.autograd.grad(output, (maps, weight), pull)) for output in results),
         atol=6e-4,
         rtol=1e-4,
     )
 
 
-def test_a_wide_network_takes_winograd_and_gives_the_plain_features():
+def test_a_wide_network_gives_the_plain_features_for_under_half_the_arithmetic():
     encoder, images = random_encoder(size=32, width=0.5), torch.from_numpy(random_images(32, 32))
-    with mock.patch.object(winograd, "convolve", wraps=winograd.convolve) as convolve:
-        ours = encoder.embed(images)
-    assert convolve.call_count == 11
-    expected = oracles.network(encoder.spec, encoder.weights())(
-        encoder.normalise(encoder.clean(images))
-    )
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    plain = oracles.network(encoder.spec, encoder.weights())
+    with FlopCounterMode(display=False) as ours:
+        features = encoder.embed(images)
+    with FlopCounterMode(display=False) as direct:
+        expected = plain(encoder.normalise(encoder.clean(images)))
+    torch.testing.assert_close(features, expected, atol=1e-4, rtol=1e-4)
+    assert 0 < ours.get_total_flops() < direct.get_total_flops() / 2
+
+
+def test_only_plain_3x3_convolutions_are_replaced():
+    changes = [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": 0}, {"bias": True}]
+    changes += [{"padding_mode": "reflect"}, {"kernel_size": 5}, {}]
+    plain = {"kernel_size": 3, "padding": 1, "bias": False}
+    network = torch.nn.ModuleList(torch.nn.Conv2d(4, 4, **plain | change) for change in changes)
+    winograd.accelerate(network)
+    assert [type(layer) is winograd.WinogradConv2d for layer in network] == [False] * 7 + [True]

@@ -1,28 +1,22 @@
 import json
+import os
 import socket
+import textwrap
 
 import pytest
 
 from fslcli.store.file import File
-from tests.conftest import TINY, as_flags, quick
+from tests.conftest import ROOT, TINY, as_flags, quick
 from tests.processes import SLOW, same_results, start, wait_for
 
 
+def launcher():
+    address = "--master-addr", "127.0.0.1", "--master-port", free_port()
+    return ["torchrun", "--nproc-per-node", "2", *address]
+
+
 def torchrun(*arguments):
-    return [
-        "torchrun",
-        "--nproc-per-node",
-        "2",
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-        "-m",
-        "fslcli",
-        *arguments,
-        "--device",
-        "cpu",
-    ]
+    return [*launcher(), "-m", "fslcli", *arguments, "--device", "cpu"]
 
 
 def free_port():
@@ -36,19 +30,8 @@ def loopback(monkeypatch):
 
 
 def test_two_processes_give_one_processs_results(lab, fsl, loopback):
-    flags = [
-        "--method",
-        "felmi",
-        "--method",
-        "firth",
-        "--episodes",
-        4,
-        "--format",
-        "json",
-        "--device",
-        "cpu",
-        *as_flags(quick("felmi")),
-    ]
+    flags = ["--method", "felmi", "--method", "firth", "--episodes", 4, "--format", "json"]
+    flags += ["--device", "cpu", *as_flags(quick("felmi"))]
     out, err = start(*torchrun("benchmark", lab.backbone, *flags)).communicate()
     alone = json.loads(fsl("benchmark", lab.backbone, *flags, "--workspace", "fresh").out)["rows"]
     assert out, err
@@ -70,24 +53,64 @@ def test_a_job_stopped_with_two_processes_resumes_with_one(lab, fsl, workspace, 
 
 @pytest.mark.parametrize("recipe", ["ier", "s2m2"])
 def test_two_processes_pretrain_and_print_one_path(lab, loopback, recipe):
-    settings = (
-        TINY
-        | {"distill.generations": 1, "epoch_images": 64, "augment.crop": "shift"}
-        | ({"mixup_batch": 16} if recipe == "s2m2" else {})
-    )
-    out, err = start(
-        *torchrun(
-            "pretrain",
-            "--dataset",
-            lab.data,
-            "--recipe",
-            recipe,
-            "--epochs",
-            5,
-            *as_flags(settings),
-        )
-    ).communicate()
+    settings = TINY | {"distill.generations": 1, "epoch_images": 64, "augment.crop": "shift"}
+    if recipe == "s2m2":
+        settings["mixup_batch"] = 16
+    flags = "--dataset", lab.data, "--recipe", recipe, "--epochs", 5, *as_flags(settings)
+    out, err = start(*torchrun("pretrain", *flags)).communicate()
     assert len(out.splitlines()) == 1, err
     backbone = File(out.strip())
     assert backbone.provenance["processes"] == 2
     assert backbone.read("curve/loss")[3] < backbone.read("curve/loss")[0]
+
+
+def run_script(tmp_path, text):
+    (script := tmp_path / "script.py").write_text(textwrap.dedent(text))
+    process = start(*launcher(), script, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    try:
+        out, err = process.communicate(timeout=120)
+    finally:
+        process.terminate()
+    return process.returncode, out, err
+
+
+def test_ddp_does_not_broadcast_iers_bank_and_the_processes_agree_on_it(tmp_path, loopback):
+    code, _, err = run_script(
+        tmp_path,
+        """
+        import torch
+        from fslcli.runtime import distributed
+        from tests.recipes.test_loop import finish, training_for
+
+        training = training_for("ier", epochs=1)
+        bank = training.pretrain_loss.recipe.memory
+        before = bank.clone()
+        finish(training)
+        assert not any(buffer is bank for buffer in training.loss.modules_buffers)
+        assert torch.equal(*distributed.all_gather(bank[None])) and not torch.equal(bank, before)
+        """,
+    )
+    assert code == 0, err
+
+
+def test_a_process_that_fails_alone_ends_the_job(lab, tmp_path, loopback):
+    code, out, err = run_script(
+        tmp_path,
+        f"""
+        import sys, time, torch.distributed
+        from fslcli import cli
+        from fslcli.recipes.loop import Training
+        from fslcli.runtime import distributed
+
+        def run_out_of_memory(*arguments):
+            raise MemoryError
+
+        if distributed.rank() == 1:
+            Training._run_epoch = run_out_of_memory
+            # NCCL's shutdown can wait for the others, which gloo's does not.
+            torch.distributed.destroy_process_group = lambda: time.sleep(1000)
+        sys.argv = ["fsl", "pretrain", "--dataset", {str(lab.data)!r}, *{as_flags(TINY)!r}]
+        cli.main()
+        """,
+    )
+    assert code != 0 and out == "" and "Error: Out of memory. Lower batch" in err

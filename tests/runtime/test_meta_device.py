@@ -1,4 +1,7 @@
-"""On the meta device, reading a value or mixing in a CPU tensor raises: the mistakes that stall or break a GPU."""
+"""Training steps on the meta device, where reading a value or using a CPU tensor raises.
+
+That is stricter than the mock GPU: a step may not take even a scalar from the host.
+"""
 
 import sys
 
@@ -21,7 +24,7 @@ META = Runtime(torch.device("meta"))
 
 
 class OneDevice(TorchDispatchMode):
-    """Records a step's operations. Stricter than the device itself: it refuses any copy from the host."""
+    """Records a step's operations, and refuses any tensor from the host."""
 
     def __init__(self):
         super().__init__()
@@ -29,10 +32,12 @@ class OneDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         tensors = [
-            each for each in tree_leaves((arguments, options)) if isinstance(each, torch.Tensor)
+            leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)
         ]
-        assert all(each.is_meta for each in tensors), f"{operation} takes a tensor from the host"
-        self.operations.append((str(operation), [each.shape for each in tensors]))
+        assert all(tensor.is_meta for tensor in tensors), (
+            f"{operation} takes a tensor from the host"
+        )
+        self.operations.append((str(operation), [tensor.shape for tensor in tensors]))
         # The fused optimisers have no meta kernels.
         return None if "_fused_" in str(operation) else operation(*arguments, **options or {})
 
@@ -73,8 +78,8 @@ def test_a_fine_tuning_step_stays_on_the_device_and_never_varies(method, backbon
     )
     settings, on_cpu = method_settings(method, 3, 2, **short), random_encoder(**spec)
     source, tuner = (
-        FineTuner(METHODS[method].load(), each, 3, settings)
-        for each in (on_cpu, random_encoder(META, **spec))
+        FineTuner(METHODS[method].load(), encoder, 3, settings)
+        for encoder in (on_cpu, random_encoder(META, **spec))
     )
     recordings = []
     for episode in range(2):

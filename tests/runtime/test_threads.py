@@ -23,7 +23,7 @@ def test_chunks_in_flight_give_the_same_results_and_restore_torchs_threads(lab, 
     assert all(np.array_equal(*(run.read(name) for run in runs)) for name in ("query", "predicted"))
 
 
-def test_a_failure_in_one_lane_stops_the_rest():
+def test_a_failure_in_one_worker_stops_the_rest():
     started = []
 
     def work(item):
