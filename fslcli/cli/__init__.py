@@ -24,9 +24,11 @@ from fslcli.cli import (
     pretrain,
     pseudolabel,
 )
+from fslcli.cli.command import Command, Group
 from fslcli.errors import UserError
 
 app = typer.Typer(
+    cls=Group,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -43,7 +45,7 @@ for name, module in {
     "inspect": inspect,
     "plot": plot,
 }.items():
-    app.command(name)(module.command)
+    app.command(name, cls=Command)(module.command)
 
 
 def _print_version(asked: bool) -> None:

@@ -65,7 +65,8 @@ class CudaGraphStep:
         with torch.cuda.stream(self.stream):
             if self.eager_calls[signature] == 1:  # One-time set-up may wait for the device.
                 with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "This instance was constructed with captur")
+                    # A capturable optimiser warns of any eager step, even a warm-up.
+                    warnings.filterwarnings("ignore", ".* constructed with capturable=True")
                     self.step(*arguments)
             else:
                 self.synchronises = _synchronises(self.step, arguments)

@@ -30,6 +30,8 @@ def _metadata(source: BackboneFile | ClassifierFile) -> dict[str, str]:
     if isinstance(source, ClassifierFile):
         facts["classes"] = source.class_names
         facts |= source.info.model_dump(include={"threshold", "transform"})
+        decoding = source.backbone.decoding
+        facts["pixel_range"] = decoding.pixel_range if decoding else None
     return {key: json.dumps(value) for key, value in facts.items()}
 
 
