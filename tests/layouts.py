@@ -42,7 +42,7 @@ def dump(path, value, protocol=2):
     path.write_bytes(pickle.dumps(value, protocol))
 
 
-def save_each(folder_of, split):
+def save_images(folder_of, split):
     for index, (image, name) in enumerate(zip(*part(split), strict=True)):
         folder_of(name).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(path := folder_of(name) / f"{split}{index}.PNG")
@@ -50,18 +50,18 @@ def save_each(folder_of, split):
 
 
 def as_folders(root, split):
-    list(save_each(lambda name: root / split / name, split))
+    list(save_images(lambda name: root / split / name, split))
 
 
 def as_csv(root, split):
     rows = [
-        f"{path.name},{name}\n" for path, name in save_each(lambda name: root / "images", split)
+        f"{path.name},{name}\n" for path, name in save_images(lambda name: root / "images", split)
     ]
     (root / f"{split}.csv").write_text("filename,label\n" + "".join(rows))
 
 
 def as_json(root, split):
-    saved = list(save_each(lambda name: root / "somewhere" / name, split))
+    saved = list(save_images(lambda name: root / "somewhere" / name, split))
     table = {
         "label_names": PARTS[split],
         "image_names": [f"/home/someone/data/{name}/{path.name}" for path, name in saved],
@@ -72,20 +72,42 @@ def as_json(root, split):
     )
 
 
+def as_long_rows(root, split):
+    """As FEAT has CUB: in a subfolder, and with more cells than the header has."""
+    saved = save_images(lambda name: root / "images", split)
+    rows = [f"{path.name},{name},7,14,15\n" for path, name in saved]
+    (root / "split").mkdir(exist_ok=True)
+    (root / "split" / f"{split}.csv").write_text("filename, label, traits\n" + "".join(rows))
+
+
+def as_class_roots(root, split):
+    list(save_images(lambda name: root / "images" / name.upper(), split))
+    roots = [f"./data/set/images/{name.upper()}" for name in PARTS[split]]
+    table = {"class_names": PARTS[split], "class_roots": roots}
+    (root / f"{split}.json").write_text(json.dumps(table))
+
+
+def as_label_names(root, split):
+    saved, names = list(save_images(lambda name: root / "images", split)), list(NUMBERS)
+    table = {
+        "label_names": names,
+        "image_names": [f"filelists/set/images/{path.name}" for path, _ in saved],
+        "image_labels": [names.index(name) for _, name in saved],
+    }
+    (root / f"{split}.json").write_text(json.dumps(table))
+
+
 def as_mini_pickles(root, split):
     images, names = part(split)
     table = {"data": images, "labels": [NUMBERS[name] for name in names], "catname2label": NUMBERS}
-    dump(
-        root
-        / f"miniImageNet_category_split_{'train_phase_train' if split == 'train' else split}.pickle",
-        table,
-    )
+    ending = "train_phase_train" if split == "train" else split
+    dump(root / f"miniImageNet_category_split_{ending}.pickle", table)
     dump(root / "miniImageNet_category_split_train_phase_val.pickle", table)
 
 
 def as_mini_caches(root, split):
     images, names = part(split)
-    rows = {each: [row for row, name in enumerate(names) if name == each] for each in PARTS[split]}
+    rows = {key: [row for row, name in enumerate(names) if name == key] for key in PARTS[split]}
     dump(
         root / f"mini-imagenet-cache-{split.replace('val', 'validation')}.pkl",
         {"image_data": images, "class_dict": rows},

@@ -57,7 +57,8 @@ class Converter:
         errors: list[UserError] = []
         for decoded, failures in thread_map(self._decode_items, tasks, workers):
             errors += failures
-            rows += [] if errors else decoded
+            if not errors:
+                rows += decoded
             advance(len(decoded) // self.turns)
             if len(rows) >= chunk_rows:
                 yield _as_arrays(rows)

@@ -36,7 +36,9 @@ def at_path(text: str, starts: Iterable[Path]) -> str | None:
 def _loose_name(name: str) -> str:
     """A name without case, image suffix or leading zeros, which spreadsheets strip from numbers."""
     stem = name.rpartition(".")[0] if has_image_suffix(name) else name
-    return stem.lstrip("0") or "0" if stem.isdecimal() else stem.casefold()
+    if stem.isdecimal():
+        return stem.lstrip("0")
+    return stem.casefold()
 
 
 class ImageFinder:

@@ -83,7 +83,7 @@ class Skipped:
             listing = short_list(f"{kind} ({count:,})" for kind, count in kinds.most_common())
             yield f"Skipped {counted(kinds.total(), 'file')} besides the images: {listing}"
         if self.empty_folders:
-            listing = short_list(map(as_text, self.empty_folders))
+            listing = short_list(self.empty_folders)
             yield f"Skipped {counted(len(self.empty_folders), 'folder')} with no images: {listing}"
 
 

@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
+from collections import Counter
+from functools import lru_cache
 
 from fslcli.data.split_names import parse_split
 from fslcli.data.tables import LABEL_COLUMNS, NotALabelTable, Table, column_called, usual_column
 from fslcli.errors import UserError, short_list
 
-_TRUE, _FALSE = {"1", "1.0", "1,0", "true"}, {"0", "0.0", "0,0", "false", ""}
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 MAX_ONE_SHOT_ROWS = 20
 """In a longer table, a column without a repeated value is taken for an identifier or a caption."""
@@ -44,12 +45,8 @@ def _holds_splits(table: Table, column: int) -> bool:
 def _guess(table: Table, columns: list[int]) -> list[int]:
     """The only column, or block of columns, that could be the labels."""
     values = {column: table.values(column) for column in columns}
-    block = [
-        column
-        for column in columns
-        if (seen := set(map(str.lower, values[column]))) <= _TRUE | _FALSE and seen & _FALSE
-    ]
-    hot = [[column for column in block if row.cell(column).lower() in _TRUE] for row in table.rows]
+    block = [column for column in columns if _is_binary(values[column])]
+    hot = [[column for column in block if _as_bit(row.cell(column))] for row in table.rows]
     if len(block) < 2 or 2 * sum(len(ones) == 1 for ones in hot) <= len(hot):
         block = []
     singles = [column for column in columns if column not in block]
@@ -76,6 +73,20 @@ def _guess(table: Table, columns: list[int]) -> list[int]:
     )
 
 
+@lru_cache(maxsize=1024)
+def _as_bit(cell: str) -> bool | None:
+    """A cell of a one-hot block, where an empty one is 0. None for any other value."""
+    if _NUMBER.fullmatch(cell):
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    return {"": False, "false": False, "true": True}.get(cell.lower())
+
+
+def _is_binary(values: list[str]) -> bool:
+    """Zeros and ones. A rare other value is a mistake, which is reported with its line."""
+    bits = Counter(map(_as_bit, values))
+    return bits[False] > 0 and 8 * bits[None] <= len(values) and bool(bits[True] or not bits[None])
+
+
 def _could_be_labels(values: list[str]) -> bool:
     """Not a constant, an occasional remark, a measurement, a row number or an identifier."""
     distinct = set(values)
@@ -100,7 +111,8 @@ def _check_widths(table: Table, label_columns: list[int]) -> None:
     """
     width = len(table.header)
     long_rows = [row for row in table.rows if any(row.cells[width:])]
-    is_regular = len(long_rows) == len(table.rows) and len({len(r.cells) for r in long_rows}) == 1
+    widths = {len(row.cells) for row in long_rows}
+    is_regular = len(long_rows) == len(table.rows) and len(widths) == 1
     if long_rows and not (is_regular and width - 1 not in label_columns + table.image_columns):
         longest = max(long_rows, key=lambda row: len(row.cells))
         reference = "the header has" if table.has_header else "the other rows have"
@@ -113,7 +125,12 @@ def _check_widths(table: Table, label_columns: list[int]) -> None:
 def _from_one_hot(table: Table, columns: list[int]) -> list[str]:
     labels = []
     for row in table.rows:
-        marked = [table.header[column] for column in columns if row.cell(column).lower() in _TRUE]
+        if odd := [column for column in columns if _as_bit(row.cell(column)) is None]:
+            raise UserError(
+                f"{table.path}, line {row.line}: {table.header[odd[0]]} is {row.cell(odd[0])!r}, "
+                "and a one-hot column takes 0 or 1. Correct or remove the row."
+            )
+        marked = [table.header[column] for column in columns if _as_bit(row.cell(column))]
         if len(marked) != 1:
             raise UserError(
                 f"{table.path}, line {row.line}: {len(marked)} of the columns "

@@ -20,7 +20,6 @@ from fslcli.settings.images import TableSettings
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 BATCH_WORDS = {"images", "part", "batch", "shard", "chunk", "fold"}
-MAX_LISTED_ROWS = 20
 
 
 class LabelledImage(NamedTuple):
@@ -132,6 +131,8 @@ def _read_tables_in(
         return Labelled([])
     _check_disjoint(tables)
     skipped.files = [path for path in skipped.files if Path(path) not in tables]
+    homes = {"/".join(map(as_text, path.parent.relative_to(root).parts)) for path in tables}
+    skipped.empty_folders = [name for name in skipped.empty_folders if name not in homes]
     images = [image for listed in tables.values() for image in listed]
     notes = [f"Reading the labels from {short_list(as_text(str(path)) for path in tables)}"]
     listed = {Path(image.path) for image in images}
@@ -192,8 +193,8 @@ def read_label_table(
             problems.append(f"{path}, line {row.line}: {problem}.")
         else:
             images.append(LabelledImage(found[0], label, split, part))
-    if not images and len(problems) > MAX_LISTED_ROWS:
-        problems[1:] = ["Nor was any other image found. Give their folder with --data."]
+    if not images and len(problems) > 1:
+        problems[1:] = ["No other row leads to an image either. --data names their folder."]
     if problems:
         raise UserError("\n".join(problems))
     return images

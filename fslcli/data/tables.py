@@ -78,6 +78,10 @@ def read_table(path: Path, lookups: list[Lookup], image_column: str, place: Path
     sample = samples[delimiter]
     # Where the images are missing, the cells that look like their names make a better message.
     counts = hits[delimiter] or _hits(sample, lambda cell: cell if has_image_suffix(cell) else None)
+    if not counts and len(sample) < 2:
+        raise NotALabelTable(f"{path} lists no images with labels. It needs a row for each.")
+    if not counts and all(len(row.cells) == 1 for row in sample):
+        raise NotALabelTable(f"{path} has a single column. It needs one of images, one of labels.")
     if not counts:
         raise NotALabelTable(
             f"No column of {path} names images in {place}. Give their folder with --data, or give "
@@ -178,8 +182,11 @@ def _first_data_row(sample: list[Row], image_column: int, lookup: Lookup) -> int
         for row in sample
     )
     first = list(names_image).index(True)
-    for position in range(first):
-        if _is_usual_header(sample[position]):
+    for position, row in enumerate(sample[:first]):
+        if _is_usual_header(row):
+            return position + 1
+    for position, row in enumerate(sample[:first]):
+        if plain(row.cell(image_column)) in IMAGE_COLUMNS and sum(map(bool, row.cells)) > 1:
             return position + 1
     # A row whose image is missing is no header. Its label gives it away, by coming again.
     values = {pair for row in sample[first:] for pair in enumerate(row.cells) if pair[1]}
@@ -201,9 +208,10 @@ def _choose_image_column(
         return columns[usual]
 
     def rank(column: int, name: str) -> tuple[bool, bool, bool]:
+        if has_image_suffix(sample[0].cell(column)):
+            return True, True, True
         is_counter_or_label = name in ("", "index", "unnamed0", *LABEL_COLUMNS)
-        is_whole = counts[column] > 0.9 * most
-        return has_image_suffix(sample[0].cell(column)), not is_counter_or_label, is_whole
+        return False, not is_counter_or_label, counts[column] > 0.9 * most
 
     ranks = dict(zip(columns, map(rank, columns, names), strict=True))
     best = [column for column in columns if ranks[column] == max(ranks.values())]

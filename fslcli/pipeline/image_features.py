@@ -1,7 +1,7 @@
 """Features of single images, cached by content, so that a new class costs only its own images."""
 
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from fslcli.runtime.threads import thread_map
 from fslcli.store.atomic import replacing
 from fslcli.store.chunks import ChunkStore
 from fslcli.store.file import digest
+from fslcli.store.info import BackboneInfo
 from fslcli.store.kinds import BackboneFile, check_finite
 from fslcli.store.writing import Blocks
 
@@ -27,6 +28,17 @@ THUMBNAIL_SIDE = 32
 
 Decoded = tuple[np.ndarray, np.ndarray]
 """An image as the backbone takes it, and its thumbnail."""
+
+
+def decode_with_thumbnail(backbone: BackboneInfo, path: str) -> Decoded | UserError:
+    from fslcli.data.decode import open_picture, to_square
+
+    spec = backbone.spec
+    try:
+        image = open_picture(path, spec.side, decoding=backbone.decoding)
+    except UserError as error:
+        return error
+    return to_square(image, spec.side, spec.fit), to_square(image, THUMBNAIL_SIDE, "squash")
 
 
 class ImageFeatureCache:
@@ -66,7 +78,8 @@ class ImageFeatureCache:
         """After an unreadable image the rest are only decoded, to name all bad ones quickly."""
         from fslcli.data.decode import unreadable
 
-        results = zip(files, thread_map(self._decode, files.values()), strict=True)
+        decode = partial(decode_with_thumbnail, self.backbone.info)
+        results = zip(files, thread_map(decode, files.values()), strict=True)
         chunk_size, end = self.extractor.chunk_size(), self.store.end
         errors: list[UserError] = []
         with progress(f"Reading the {description}", len(files), "image") as advance:
@@ -79,16 +92,6 @@ class ImageFeatureCache:
                 advance(len(chunk))
             if errors:
                 raise unreadable(errors)
-
-    def _decode(self, path: str) -> Decoded | UserError:
-        from fslcli.data.decode import open_picture, to_square
-
-        spec = self.backbone.info.spec
-        try:
-            image = open_picture(path, spec.side, decoding=self.backbone.info.decoding)
-        except UserError as error:
-            return error
-        return to_square(image, spec.side, spec.fit), to_square(image, THUMBNAIL_SIDE, "squash")
 
     def _add(self, rows: range, images: dict[str, Decoded], paths: dict[str, str]) -> None:
         squares, thumbnails = map(np.stack, zip(*images.values(), strict=True))

@@ -1,10 +1,8 @@
 """Running a classifier file on image files, and scoring it on labelled ones."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -18,11 +16,8 @@ from fslcli.data.photos import content_hashes
 from fslcli.errors import UserError, short_list
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.run import Run
-from fslcli.report.predictions import Prediction, Tally
-from fslcli.runtime.progress import progress
+from fslcli.report.predictions import Prediction
 from fslcli.runtime.threads import thread_map
-from fslcli.store.atomic import replacing
-from fslcli.store.file import digest
 from fslcli.store.kinds import ClassifierFile
 
 if TYPE_CHECKING:
@@ -112,43 +107,3 @@ def with_matched_labels(images: list[LabelledImage], classes: list[str]) -> list
     }
     print_notes(f"{title}: {short_list(names, 20)}" for title, names in listings.items() if names)
     return [image._replace(label=matches.get(image.label, image.label)) for image in images]
-
-
-def report_held_out(
-    run: Run, file: ClassifierFile, held_out: list[LabelledImage], support_hashes: set[str]
-) -> None:
-    """Print the accuracy on each of a support tree's other splits."""
-    classifier = FileClassifier(file, run)
-    for part in dict.fromkeys(image.part for image in held_out):
-        members = [image for image in held_out if image.part == part]
-        print_notes([f"Testing on the part {part}: {counted(len(members), 'image')}"])
-        images, hashes = unseen_images(members, support_hashes)
-        images = with_matched_labels(images, classifier.classes) if images else []
-        if {image.label for image in images}.isdisjoint(classifier.classes):
-            continue
-        tally = Tally(classifier.classes)
-        for prediction in _cached_predictions(classifier, images, hashes):
-            tally.add(prediction)
-            if prediction.error:
-                print_notes([f"Left out: {prediction.error}"])
-        print_notes(tally.summary_lines(f"Accuracy on {part}"))
-
-
-def _cached_predictions(
-    classifier: FileClassifier, images: list[LabelledImage], hashes: list[str]
-) -> list[Prediction]:
-    """They are stored, so that a repeated `fsl adapt` need not load the network."""
-    run = classifier.run
-    key = digest(classifier.file.fingerprint, images, hashes, run.arithmetic)
-    path = run.workspace.image_features / "held-out" / f"{key[:24]}.json"
-    if not run.force:
-        with suppress(OSError, ValueError, TypeError):
-            return [Prediction(**fields) for fields in json.loads(path.read_text())]
-    predictions = []
-    with progress("Predicting", len(images), "image") as advance:
-        for prediction in classifier.evaluate(images):
-            predictions.append(prediction)
-            advance(1)
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(list(map(vars, predictions))))
-    return predictions

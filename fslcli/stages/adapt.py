@@ -6,9 +6,9 @@ from typing import Unpack
 
 from fslcli.errors import UserError
 from fslcli.pipeline.classifiers import classifier_for
+from fslcli.pipeline.held_out import report_held_out
 from fslcli.pipeline.inputs import InputFlags, Inputs
 from fslcli.pipeline.notes import print_notes
-from fslcli.pipeline.predictions import report_held_out
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
 from fslcli.pipeline.settings import Config, resolve_method
@@ -73,8 +73,8 @@ def _make_classifier(inputs: Inputs, config: Config) -> Path:
     features = inputs.features(with_images=method.fine_tunes or method.needs_teacher)
     classifier = classifier_for(inputs.run, features, config, inputs.labels)
     print_notes(quality.summary_lines(classifier.info.report))
-    if support := inputs.support:
-        report_held_out(inputs.run, classifier, support.held_out, set(support.photos.hashes))
+    if inputs.support:
+        report_held_out(inputs.run, classifier, features, inputs.support.held_out)
     return classifier.path
 
 

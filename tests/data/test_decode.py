@@ -54,8 +54,8 @@ def test_real_files_of_each_kind(tmp_path):
         for path in tmp_path.glob("image-kinds/*.*")
     }
     assert all(
-        np.abs(squares[f"Landscape_{each}.jpg"] - squares["Landscape_1.jpg"]).mean() < 3
-        for each in (3, 6, 7)
+        np.abs(squares[f"Landscape_{turn}.jpg"] - squares["Landscape_1.jpg"]).mean() < 3
+        for turn in (3, 6, 7)
     )
     deep = np.asarray(Image.open(path := tmp_path / "image-kinds" / "L_16__128x128.png"))
     assert np.abs(np.asarray(decode.open_picture(path, 64))[..., 0] - deep / 257).max() <= 0.5

@@ -19,9 +19,12 @@ from tests.layouts import (
     PARTS,
     Payload,
     as_cifar_pickles,
+    as_class_roots,
     as_csv,
     as_folders,
     as_json,
+    as_label_names,
+    as_long_rows,
     as_mini_caches,
     as_mini_pickles,
     as_tiered_arrays,
@@ -52,9 +55,9 @@ def test_the_same_images_in_another_layout_give_the_same_file(tmp_path, name, wr
             reference.read_names(f"{split}/classes"),
         )
         assert sorted(classes) == names
-        for label, each in enumerate(classes):
+        for label, class_name in enumerate(classes):
             assert sorted(map(bytes, images[labels == label])) == sorted(
-                map(bytes, pictures(NUMBERS[each], 4))
+                map(bytes, pictures(NUMBERS[class_name], 4))
             )
 
 
@@ -207,3 +210,66 @@ def test_a_cut_image_or_array_is_named(tmp_path, fsl):
         path = next((root := lay_out(writer, tmp_path / writer.__name__)).glob(name))
         path.write_bytes(path.read_bytes()[:200])
         fsl("pretrain", "--dataset", "tiered", "--data", root).refused(path.name)
+
+
+@pytest.mark.parametrize("writer", [as_long_rows, as_class_roots, as_label_names])
+def test_the_lists_of_other_code_bases_give_the_same_file_as_folders(tmp_path, writer):
+    reference = convert(lay_out(as_folders, tmp_path / "folders" / "own"))
+    assert convert(lay_out(writer, tmp_path / "lists" / "own")).path == reference.path
+
+
+def test_lists_may_lie_apart_from_their_images(tmp_path):
+    root = lay_out(as_csv, tmp_path / "own")
+    expected = convert(root).fingerprint
+    images = (root / "images").rename(tmp_path / "elsewhere")
+    with pytest.raises(UserError, match="--data"):
+        convert(root)
+    assert convert(root, images).fingerprint == expected
+
+
+def test_omniglot_that_is_stored_turned_is_not_turned_again(tmp_path):
+    for label, split in enumerate(SPLITS):
+        folders = [f"Script{label}/character01/rot{turn:03}" for turn in (0, 90, 180, 270)]
+        write_classes(tmp_path / "lists" / "images", folders, 2, first_label=4 * label)
+        names = [f"/srv/{folder}/00{index}.png" for folder in folders for index in range(2)]
+        table = {"image_names": names, "image_labels": [row // 2 for row in range(8)]}
+        (tmp_path / "lists" / f"{split}.json").write_text(json.dumps(table))
+    file = convert("omniglot", tmp_path / "lists")
+    assert set(file.read_names("novel/classes")) == {
+        f"Script2/character01@{turn}" for turn in (0, 90, 180, 270)
+    }
+    assert file.shapes["novel/labels"] == (8,)
+
+
+def test_duplicates_leave_a_users_set_and_stay_in_a_published_one(tmp_path, capsys):
+    root = lay_out(as_folders, tmp_path / "own")
+    clean = convert(root).fingerprint
+    original = next((root / "train" / "cat").iterdir())
+    Image.open(original).save(root / "train" / "cat" / "again.bmp")
+    shutil.copy(original, root / "test" / "fox" / "leak.png")
+    assert convert(root).fingerprint == clean
+    assert "1 in fox (kept in cat)" in capsys.readouterr().err
+    published = convert("mini", root)
+    assert (published.shapes["base/labels"], published.shapes["novel/labels"]) == ((13,), (9,))
+
+
+def test_one_run_names_every_unreadable_image(tmp_path, fsl):
+    root = write_classes(tmp_path / "own", "abcdef", 30)
+    (root / "a" / "000.png").write_text("<html>")
+    (root / "f" / "029.png").write_bytes(b"")
+    (root / "c" / "link.png").symlink_to("nowhere")
+    fsl("pretrain", "--dataset", root).refused("a/000.png", "f/029.png", "c/link.png")
+
+
+def test_a_users_deep_images_share_one_range_and_a_published_sets_do_not_change(tmp_path):
+    ramp = np.arange(256).reshape(16, 16)
+    for name, offset in {"train/dark": 100, "val/grey": 355, "test/bright": 610}.items():
+        (tmp_path / "own" / name).mkdir(parents=True)
+        Image.fromarray((offset + ramp).astype("u2")).save(tmp_path / "own" / name / "0.png")
+    own, published = convert(tmp_path / "own"), convert("mini", tmp_path / "own")
+    for split, offset in zip(SPLITS, (100, 355, 610), strict=True):
+        stretched = (offset + ramp - 101) * 255 / 763
+        assert np.abs(own.read(f"{split}/images")[0, ..., 0] - stretched).max() < 1
+        assert (
+            np.abs(published.read(f"{split}/images")[0, ..., 0] - (offset + ramp) / 257).max() < 1
+        )

@@ -1,10 +1,14 @@
+import shutil
+
 import numpy as np
+import pytest
 import torch
+from PIL import Image
 from torchvision.transforms.functional import pad, ten_crop
 
 import fslcli
 from fslcli.data.catalog import published_splits
-from fslcli.pipeline.features import images_of
+from fslcli.pipeline.features import SPLIT_CAVEAT, images_of
 from fslcli.store.file import File
 from fslcli.store.kinds import BackboneFile, FeaturesFile
 from fslcli.store.workspace import Workspace
@@ -32,7 +36,7 @@ def test_classes_shared_with_the_base_set_are_refused_dropped_or_allowed(lab, tm
         dropped.read("novel/features"), allowed.read("novel/features")[rows], atol=1e-5
     )
     assert np.array_equal(dropped.read("base/features"), File(lab.features).read("base/features"))
-    # With no training, fine-tuning reads the images again and must agree with the probe on the cached features.
+    # With no epochs, fine-tuning reads the images again and must agree with the probe.
     shape = ("--way", 2, "--episodes", 3, *as_flags({"lp.epochs": 30, "lp.firth": 0}))
     probe = File(fsl("adapt", dropped.path, "--method", "cosine", *shape).path)
     tuned = File(
@@ -66,3 +70,34 @@ def test_ten_views_are_the_five_crops_of_the_padded_image_and_their_mirrors(lab)
     np.testing.assert_allclose(
         features.read("base/features"), File(lab.features).read("base/features"), atol=1e-4
     )
+
+
+def test_base_images_under_another_name_are_caught_by_their_pixels(lab, tmp_path, fsl):
+    other = write_classes(tmp_path / "other", ["fresh", "new"], 20, first_label=50)
+    (other / "renamed").mkdir()
+    for path in (lab.data / "train" / "train-1").iterdir():
+        Image.open(path).save(other / "renamed" / f"{path.stem}.jpg", quality=95)
+    shutil.copy(lab.data / "train" / "train-3" / "000.png", other / "new" / "single.png")
+    command = "extract-features", lab.backbone, "--dataset", other
+    fsl(*command).refused("1 evaluated", "renamed (has images of the base class train-1)")
+    dropped = File(fsl(*command, "--set", "overlap=drop").path)
+    assert sorted(dropped.read_names("novel/classes")) == ["fresh", "new"]
+    assert np.bincount(dropped.read("novel/labels")).tolist() == [20, 20]
+    assert File(fsl(*command, "--set", "overlap=allow").path).shapes["novel/labels"] == (65,)
+
+
+def test_without_the_base_images_another_spelling_of_a_base_class_is_refused(lab, tmp_path, fsl):
+    other = write_classes(tmp_path / "other", ["Train 1", "new"], 2, first_label=50)
+    alone = shutil.copy(lab.backbone, tmp_path / "alone.h5")
+    fsl("extract-features", alone, "--dataset", other).refused("Train 1")
+
+
+@pytest.mark.parametrize(("novel", "is_published"), [("004.d", True), ("003.c", False)])
+def test_a_split_that_is_not_the_published_one_is_called_that(
+    lab, tmp_path, fsl, novel, is_published
+):
+    names = ["train/001.a", "val/002.b", f"test/{novel}"]
+    root = write_classes(tmp_path / "birds", names, 2, first_label=50)
+    ran = fsl("extract-features", lab.backbone, "--dataset", "cub", "--data", root)
+    assert ("differs from the published split" not in ran.err) == is_published
+    assert FeaturesFile(ran.path).info.caveats == (None if is_published else [SPLIT_CAVEAT])

@@ -17,7 +17,7 @@ from tests.conftest import NAMES, pictures, quick, write_classes
 
 def accuracy(classifier):
     return np.mean(
-        [each.label == Path(each.path).parent.name for each in fslcli.predict(classifier, "new")]
+        [row.label == Path(row.path).parent.name for row in fslcli.predict(classifier, "new")]
     )
 
 
@@ -140,3 +140,51 @@ def test_the_features_file_holds_a_thumbnail_of_each_whole_image(classifier, pho
     assert thumbnails.shape == (11, 32, 32, 3)
     for name, thumbnail in zip(names, thumbnails, strict=True):
         assert np.array_equal(thumbnail, Image.open(photos / name).resize((32, 32)))
+
+
+def test_the_classes_are_always_listed_with_their_sizes(lab, photos, fsl):
+    for _ in range(2):  # The second run is cached.
+        assert (
+            "=owl (6), tit, blue (4), wr\u00e9n (1)"
+            in fsl("adapt", lab.backbone, "--support", photos).err
+        )
+
+
+def test_a_tree_with_splits_trains_on_one_and_is_tested_on_the_rest(lab, photos, classifier, fsl):
+    Path("tree/unsorted").mkdir(parents=True)
+    photos.rename("tree/Training"), Path("new").rename("tree/Testing")
+    trained = Path("tree/Training/=owl")
+    shutil.copy(trained / "000.png", "tree/Testing/=owl/copy.png")
+    Image.open(trained / "001.png").save("tree/Testing/=owl/resaved.bmp")
+    ran = fsl("adapt", lab.backbone, "--support", "tree")
+    assert np.array_equal(File(ran.path).read("head/weight"), File(classifier).read("head/weight"))
+    assert "the part Training" in ran.err
+    report = ran.err[ran.err.index("Accuracy on Testing") :]
+    owls = sorted(Path("tree/Testing/=owl").glob("0*"))
+    right = sum(row.label == "=owl" for row in fslcli.predict(ran.path, owls))
+    assert "on 25 images" in report and f"=owl ({right} of 6)" in report
+    again = fsl("adapt", lab.backbone, "--support", "tree").err
+    assert again.endswith(report) and "Predicting" not in again
+
+
+@pytest.mark.parametrize("method", ["ncm", "lpft"])
+def test_one_run_names_every_unreadable_image(lab, photos, fsl, method):
+    (photos / "=owl" / "page.jpg").write_text("<html>")
+    (photos / NAMES[1] / "link.png").symlink_to("nowhere")
+    cut = photos / NAMES[2] / "000.png"
+    cut.write_bytes(cut.read_bytes()[:300])
+    ran = fsl("adapt", lab.backbone, "--support", photos, "--method", method)
+    ran.refused("3 images", "page.jpg", "link.png", cut)
+
+
+def test_a_table_finds_its_images_under_data(lab, photos, classifier, fsl):
+    Path("lists").mkdir()
+    paths = sorted(photos.glob("*/*"))
+    rows = [f"{path.name};{path.parent.name};{'xy'[row % 2]}\n" for row, path in enumerate(paths)]
+    Path("lists/birds.csv").write_text("id;kind;site\n" + "".join(rows))
+    flags = "lists/birds.csv", "--data", photos
+    fsl("adapt", lab.backbone, "--support", *flags).refused("'kind', 'site'", "label_column")
+    flags += "--set", "label_column=kind"
+    made = fsl("adapt", lab.backbone, "--support", *flags).path
+    assert File(made).fingerprint == File(classifier).fingerprint
+    fsl("predict", made, "--evaluate", *flags).refused("trained on all of these")

@@ -2,6 +2,7 @@ import argparse
 import collections
 import json
 import pickle
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -173,7 +174,7 @@ def test_a_checkpoint_gives_its_networks_features_under_its_own_preprocessing(
     tmp_path, fsl, name, file, key, prefix, heads, dataset, recipe
 ):
     source, state = state_of(name, prefix)
-    state = {each: tensor for each, tensor in state.items() if "num_batches" not in each}
+    state = {entry: tensor for entry, tensor in state.items() if "num_batches" not in entry}
     torch.save(
         {
             key: state | {f"{prefix}{head}.weight": torch.ones(3) for head in heads},
@@ -235,3 +236,47 @@ def test_checkpoints_are_read_strictly_and_run_no_code(tmp_path, fsl):
     path.write_bytes(path.read_bytes()[:5000])
     fsl("import", path, "--dataset", "mini").refused("good.pth", "cut")
     assert not (tmp_path / "ran").exists()
+
+
+def saved(name, value):
+    if name.endswith(".npy"):
+        np.save(name, value)
+    elif name.endswith(".txt"):
+        Path(name).write_text("".join(f"{label}\r\n" for label in value))
+    else:
+        torch.save(value, name)
+    return name
+
+
+def test_features_from_torch_and_numpy_with_or_without_a_labels_file(fsl):
+    features, labels = vectors()
+    tensor = torch.from_numpy(features).bfloat16()
+    features, labels = tensor.float().numpy(), (labels - 80) // 2
+    targets = torch.from_numpy(labels)
+    for arguments in (
+        [saved("a.npy", features), "--labels", saved("a-labels.npy", labels)],
+        [saved("b.pt", tensor), "--labels", saved("b-labels.pt", targets)],
+        [saved("c.pt", tensor.T), "--labels", saved("c-labels.pt", torch.eye(6)[targets])],
+        ["--novel", "b.pt", "--labels", saved("labels.txt", labels)],
+        [saved("d.pt", {"features": tensor, "labels": targets})],
+        [saved("e.pth", (tensor, targets)), "--dataset", "mini"],
+        [saved("f.pt", {label: list(tensor[targets == label]) for label in range(6)})],
+    ):
+        file = File(fsl("import", *arguments).path)
+        assert np.array_equal(file.read("novel/features"), features), arguments
+        assert np.array_equal(file.read("novel/labels"), labels), arguments
+    other = File(fsl("import", "a.npy", "--labels", saved("other.npy", labels[::-1])).path)
+    assert np.array_equal(other.read("novel/labels"), labels[::-1])
+    both = "--base", "a.npy", "--base-labels", "a-labels.npy", "d.pt"
+    assert np.array_equal(File(fsl("import", *both).path).read("base/labels"), labels)
+
+
+def test_missing_spare_and_unsafe_labels_are_refused(fsl):
+    features, labels = vectors()
+    fsl("import", saved("f.pt", torch.from_numpy(features))).refused("f.pt", "--labels")
+    fsl("import", "f.pt", "--labels", saved("few.npy", labels[1:])).refused("shape")
+    fsl("import", "f.pt", "--val-labels", "few.npy").refused("--val")
+    fsl("import", as_npz("own.npz", features, labels), "--labels", "few.npy").refused("its own")
+    for name in ("code.npy", "code.pt"):
+        fsl("import", "f.pt", "--labels", saved(name, np.array([Payload()]))).refused(name)
+    assert not Path("ran").exists()

@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import select
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -76,10 +78,70 @@ def test_none_of_these_and_the_score_on_a_labelled_folder(classifier, fsl, tmp_p
     )
     assert float(ran.err.rpartition(": ")[2]) > 0.8
     scored = list(fslcli.predict(classifier, "new", evaluate=True))
-    assert len(scored) == 35 and all(each.truth == Path(each.path).parent.name for each in scored)
+    assert len(scored) == 35 and all(row.truth == Path(row.path).parent.name for row in scored)
     rejected = {
-        each.path for each in fslcli.predict(classifier, "new", reject=True) if each.label is None
+        row.path for row in fslcli.predict(classifier, "new", reject=True) if row.label is None
     }
     assert sum("stranger" in path for path in rejected) >= 6
     assert sum("stranger" not in path for path in rejected) <= 1
     assert fsl("predict", classifier, "new", "--threshold", 2).out.count("(none of these)") == 35
+
+
+def test_a_slow_pipe_is_answered_path_by_path(classifier):
+    command = ["fsl", "predict", classifier, "--format", "jsonl"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        for path in ("new/=owl/010.png", "new/=owl/011.png"):
+            process.stdin.write(f"{path}\n".encode())
+            process.stdin.flush()
+            assert select.select([process.stdout], [], [], 120)[0]
+            assert json.loads(process.stdout.readline())["path"] == path
+    assert process.returncode == 0
+
+
+def test_a_failure_leaves_an_earlier_output_as_it_was(classifier, fsl):
+    earlier = fsl("predict", classifier, "new", "-o", "out.csv").path.read_text()
+    Path("empty").mkdir(), Path("bad.jpg").write_text("no image")
+    for inputs in (["typo/"], ["new/=owl", "typo/"], ["empty"], ["bad.jpg"]):
+        fsl("predict", classifier, *inputs, "-o", "out.csv").refused(inputs[-1].strip("/"))
+        assert Path("out.csv").read_text() == earlier
+    fsl("predict", classifier, "typo/", "-o", "never.csv").refused("nothing was written")
+    assert [path.name for path in Path().glob("*.csv*")] == ["out.csv"]
+
+
+def test_the_suffix_of_the_output_chooses_the_format_or_is_refused(classifier, fsl):
+    for name, start in {"a.CSV": "path,", "a.ndjson": '{"path"', "a.txt": "label "}.items():
+        assert fsl("predict", classifier, "new", "-o", name).path.read_text().startswith(start)
+    fsl("predict", classifier, "new", "-o", "a.xlsx").refused(".xlsx", ".csv")
+    fsl("predict", classifier, "new", "-o", "b.csv", "--format", "jsonl").refused("b.csv")
+
+
+def test_a_rejected_row_keeps_its_best_guess(classifier, fsl):
+    guesses = [row.label for row in fslcli.predict(classifier, "new")]
+    command = "predict", classifier, "new", "--threshold", 2, "--top-k", 2, "--format"
+    ran = fsl(*command, "csv")
+    rows = list(csv.DictReader(io.StringIO(ran.out)))
+    assert [(row["label"], row["best_guess"].lstrip("'")) for row in rows] == [
+        ("", guess) for guess in guesses
+    ]
+    assert "below 2.000" in ran.err and "loses 100%" in ran.err
+    lines = fsl(*command, "jsonl").out.splitlines()
+    assert [json.loads(line)["best_guess"] for line in lines] == guesses
+    assert fsl(*command, "table").out.splitlines()[1].startswith(f"(none of these)  {guesses[0]}")
+    assert "best_guess" not in fsl("predict", classifier, "new", "--format", "csv").out
+
+
+def test_evaluating_leaves_out_the_support_images_and_names_unmatched_classes(
+    classifier, photos, fsl
+):
+    shutil.copytree(photos, "new", dirs_exist_ok=True)
+    Path("new/=owl").rename("new/=OWL"), Path("new", NAMES[2]).rename("new/robin")
+    ran = fsl("predict", classifier, "new", "--evaluate")
+    assert len(ran.out.splitlines()) == 1 + 25
+    for line in (
+        "Left out 11 images that the classifier was trained on.",
+        "=OWL as =owl",
+        "Not classes of the classifier: robin",
+        f"No images for its classes: {NAMES[2]}",
+        "on 14 images",
+    ):
+        assert line in ran.err
