@@ -1,6 +1,6 @@
 """A method's entry in the registry. It names code without importing it, so `--help` stays quick."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,10 +13,10 @@ Need = Literal["images", "base", "base_classes", "teacher", "layers", "queries"]
 
 @dataclass(frozen=True)
 class Method:
-    code: str
-    """`module:name` of a probe's `fit(task, settings)`, or of a fine-tuning `Objective`."""
-    settings: str = "fslcli.settings.methods:MethodSettings"
-    """`module:name` of its settings class."""
+    code: str | Callable[..., Any]
+    """A probe's `fit(task, settings)` or a fine-tuning `Objective`, or its `module:name`."""
+    settings: "str | type[MethodSettings]" = "fslcli.settings.methods:MethodSettings"
+    """Its settings class, or that class's `module:name`."""
     needs: Set[Need] = frozenset()
     """What its task holds besides the support set's features:
 
@@ -31,6 +31,8 @@ class Method:
     """The method handles classes of unequal size. Otherwise the engine evens them out for it."""
     revision: int = 1
     """Raise this when the code gives other numbers, so that cached results are not reused."""
+    code_hash: str | None = None
+    """Set for the user's own code, so that editing it has the same effect."""
 
     @property
     def fine_tunes(self) -> bool:
@@ -44,8 +46,7 @@ class Method:
         return "queries" in self.needs or settings.transductive
 
     def load(self) -> Any:
-        return resolve_name(self.code)
+        return resolve_name(self.code) if isinstance(self.code, str) else self.code
 
     def settings_class(self) -> type["MethodSettings"]:
-        settings_class: type[MethodSettings] = resolve_name(self.settings)
-        return settings_class
+        return resolve_name(self.settings) if isinstance(self.settings, str) else self.settings

@@ -1,9 +1,12 @@
 """The registry of few-shot methods. docs/methods.md says how to add one."""
 
+from typing import Any, NamedTuple
+
 from fslcli.engine.method import Method
-from fslcli.errors import unknown
+from fslcli.errors import UserError, unknown
 
 CODE, SETTINGS = "fslcli.methods", "fslcli.settings.methods"
+BASELINES = "fslcli.settings.baselines"
 
 # fmt: off
 METHODS = {
@@ -14,6 +17,12 @@ METHODS = {
     "firth": Method(f"{CODE}.cosine:fit", f"{SETTINGS}:FirthSettings"),
     "dc": Method(f"{CODE}.dc:fit", f"{SETTINGS}:DcSettings", {"base_classes"}),
     "tim": Method(f"{CODE}.tim:fit", f"{SETTINGS}:TimSettings", {"queries"}),
+    "protonet": Method(f"{CODE}.protonet:fit"),
+    "ptmap": Method(f"{CODE}.ptmap:fit", f"{BASELINES}:PtMapSettings", {"queries"}),
+    "bdcspn": Method(f"{CODE}.bdcspn:fit", f"{BASELINES}:BdcspnSettings", {"queries", "base"}),
+    "laplacianshot": Method(
+        f"{CODE}.laplacianshot:fit", f"{BASELINES}:LaplacianShotSettings", {"queries", "base"}
+    ),
     "finetune": Method(
         f"{CODE}.lpftfb:Lpftfb", f"{SETTINGS}:FinetuneSettings", {"images", "base_classes"}
     ),
@@ -35,13 +44,53 @@ METHODS = {
 # fmt: on
 
 
+ALIASES = {"simpleshot": "ncm", "rfs": "logistic", "baseline++": "cosine"}
+ENTRY_POINTS = "fslcli.methods"
+
+
+def _simplified(name: str) -> str:
+    return "".join(
+        character for character in name.lower() if character.isalnum() or character == "+"
+    )
+
+
 def canonical_name(name: str) -> str:
-    """The name in the registry. Case and punctuation do not matter: LP-FT-FB is lpftfb."""
+    """The name of a built-in method. Case and hyphens do not matter: LP-FT-FB is lpftfb."""
+    for known in (*METHODS, *ALIASES):
+        if _simplified(known) == _simplified(name):
+            return ALIASES.get(known, known)
+    raise unknown("method", name, [*METHODS, *ALIASES])
 
-    def simplified(text: str) -> str:
-        return "".join(filter(str.isalnum, text)).lower()
 
-    for registered in METHODS:
-        if simplified(registered) == simplified(name):
-            return registered
-    raise unknown("method", name, METHODS)
+class NamedMethod(NamedTuple):
+    name: str
+    method: Method
+
+
+def find_method(wanted: Any) -> NamedMethod:
+    """A method by its name, as FILE.py:NAME or module:NAME, or from a Python object.
+
+    This may run the user's code. Never give it a name that was read from a file.
+    """
+    if isinstance(wanted, NamedMethod):
+        return wanted
+    if isinstance(wanted, str) and ":" not in wanted:
+        try:
+            name = canonical_name(wanted)
+            return NamedMethod(name, METHODS[name])
+        except UserError:
+            from importlib.metadata import entry_points
+
+            if not (registered := entry_points(group=ENTRY_POINTS, name=wanted)):
+                raise
+    from fslcli.methods import external
+
+    if isinstance(wanted, str) and ":" not in wanted:
+        return NamedMethod(wanted, external.method_from(registered[wanted].load())[1])
+    name, method = external.method_from(
+        external.import_object(wanted) if isinstance(wanted, str) else wanted
+    )
+    if isinstance(wanted, str):
+        name = wanted.rpartition(":")[2]
+    # Tables and plots take a built-in method's name for that method.
+    return NamedMethod(f"{name} (own)" if name in METHODS else name, method)

@@ -1,0 +1,43 @@
+"""Settings of the transductive baselines, with their authors' values."""
+
+from typing import Any
+
+from fslcli.settings.base import setting
+from fslcli.settings.methods import MethodSettings
+
+
+def _centre_setting() -> Any:
+    return setting(True, "Subtract the base split's mean feature, where there is a base split.")
+
+
+class TransductiveSettings(MethodSettings):
+    def cost(self, dimension: int) -> tuple[int, int]:
+        samples = self.episode.way * (self.episode.shot + self.episode.queries)
+        # A small chunk keeps the episodes' features in a CPU's cache from pass to pass.
+        return 8 * samples * (dimension + samples), 4 * samples**2 * dimension
+
+
+class BdcspnSettings(TransductiveSettings):
+    centre: bool = _centre_setting()
+
+
+class LaplacianShotSettings(TransductiveSettings):
+    centre: bool = _centre_setting()
+    neighbours: int = setting(2, "The number of other queries that a query is linked to.", ge=1)
+    weight: float = setting(0.7, "Weight of the agreement between linked queries (lambda).", ge=0)
+    steps: int = setting(20, "Updates of the queries' soft labels.", ge=0, le=100_000)
+
+
+class PtMapSettings(TransductiveSettings):
+    power: float = setting(0.5, "Signed power applied to the features (beta).", gt=0)
+    inverse_temperature: float = setting(10.0, "Multiplies the squared distances (lambda).", gt=0)
+    steps: int = setting(20, "Updates of the class centres.", ge=0, le=100_000)
+    lr: float = setting(
+        0.2, "Share of the way that a centre moves in an update (alpha).", gt=0, le=1
+    )
+    sinkhorn_steps: int = setting(
+        10,
+        "Sinkhorn iterations per update. Each update starts from the last one's scaling.",
+        ge=1,
+        le=100_000,
+    )
