@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from fslcli.data.items import Item, Layout, files_by_split
-from fslcli.data.pickles import check_data_file, entry, load_pickle
+from fslcli.data.pickles import (
+    check_data_file,
+    count_encoded_images,
+    encoded_images,
+    entry,
+    load_pickle,
+)
 from fslcli.errors import UserError
 from fslcli.settings.images import MAX_PIXELS
 
@@ -167,12 +173,8 @@ def tiered_files(root: Path, name: str | None) -> Layout | None:
         if path.suffix == ".npz":
             count, images = _npz_images(path)
             return _labelled(split, images, count, labels, names, path)
-        encoded = load_pickle(path)
-        if not isinstance(encoded, list) or not all(
-            isinstance(image, np.ndarray | bytes) for image in encoded
-        ):
-            raise UserError(f"{path} should hold a list of encoded images, and does not.")
-        return _labelled(split, map(bytes, encoded), len(encoded), labels, names, path)
+        count = count_encoded_images(path)
+        return _labelled(split, encoded_images(path), count, labels, names, path)
 
     for ending in (r"_images_png\.pkl", r"_images\.npz") if name in ("tiered", None) else ():
         if files := files_by_split(root, "(tiered-imagenet-)?{}" + ending, bool(name)):

@@ -58,31 +58,40 @@ def _split_depth(folders: Collection[Parts]) -> int | None:
     """The first level of the tree whose folders are splits."""
     for depth in range(max(map(len, folders), default=0)):
         children: dict[str, set[str]] = {}
+        siblings: dict[Parts, set[str]] = {}
         for parts in folders:
             if len(parts) > depth:
+                siblings.setdefault(parts[:depth], set()).add(parts[depth])
                 children.setdefault(parts[depth], set()).update(parts[depth + 1 : depth + 2])
-        parents = {parts[:depth] for parts in folders if len(parts) > depth}
-        if _are_splits(children, len(parents)):
+        if _are_splits(children, siblings):
             return depth
     return None
 
 
-def _are_splits(children: dict[str, set[str]], parent_count: int) -> bool:
-    """`children` has the subfolders of each name on one level. A class may be called train, too."""
+def _are_splits(children: dict[str, set[str]], siblings: dict[Parts, set[str]]) -> bool:
+    """Whether the folders of one level are splits. A class may be called train, too.
+
+    `children` has the subfolders of each name on the level, and `siblings` the names by parent.
+    """
     named = {name: parse_split(name) for name in children if parse_split(name).split}
     if not named:
         return False
     others = children.keys() - named.keys()
     has_classes_below = any(children[name] for name in named)
-    splits_by_rest = Counter(rest.lower() for _, rest in set(named.values()))
-    if max(splits_by_rest.values()) > 1:  # Such as seg_train beside seg_test.
+    if any(map(_has_matching_splits, siblings.values())):
         return has_classes_below or len(named) >= len(others)
     if not has_classes_below:  # Such as cat/train beside dog/train.
-        return parent_count > 1 and not others and len(named) == 1
+        return len(siblings) > 1 and not others and len(named) == 1
     # Such as train/cat beside loose images in new/, or beside more/cat.
     classes = set().union(*(children[name] for name in named))
     are_rivals = any(children[name] and not children[name] & classes for name in others)
     return len(named) >= len(others) and not are_rivals
+
+
+def _has_matching_splits(names: set[str]) -> bool:
+    """Whether two names differ only in their split, as seg_train and seg_test do."""
+    parsed = {(split, rest.lower()) for split, rest in map(parse_split, names) if split}
+    return len({rest for _, rest in parsed}) < len(parsed)
 
 
 def _take_out_splits(folders: Folders, depth: int, notes: list[str]) -> list[ClassFolder]:

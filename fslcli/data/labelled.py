@@ -19,6 +19,7 @@ from fslcli.errors import UserError, short_list
 from fslcli.settings.images import TableSettings
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+STORE_NAMES = {"images", "imgs", "img", "data"}
 BATCH_WORDS = {"images", "part", "batch", "shard", "chunk", "fold"}
 
 
@@ -75,7 +76,7 @@ def read_labelled(
     if not found.tables:
         if wants_table or not classes:
             raise NoLabels(_no_labels_message(source, folders, reasons, bool(wants_table)))
-        found.notes = folder_notes
+        found.notes = folder_notes + reasons
         found.images = [
             LabelledImage(path, "/".join(folder.name), folder.split, folder.part)
             for folder in (with_short_names(classes) if short_names else classes)
@@ -89,9 +90,11 @@ def read_labelled(
 
 
 def _are_classes(classes: list[ClassFolder]) -> bool:
-    """False for a single folder of images in each split, and for batches such as images_001."""
+    """False for one folder of images in each split, for images/, and for batches like part_1."""
     per_part = Counter(folder.part for folder in classes)
     if not classes or max(per_part.values()) == 1:
+        return False
+    if any(folder.name[-1].lower() in STORE_NAMES for folder in classes):
         return False
     patterns = {re.sub(r"\d+", "", "/".join(folder.name)) for folder in classes}
     return len(patterns) > 1 or BATCH_WORDS.isdisjoint(words_of(patterns.pop().lower()))

@@ -87,9 +87,10 @@ def training_part(found: Labelled, source: Path) -> tuple[list[LabelledImage], l
 def check_support(images: list[LabelledImage], where: str, from_table: bool) -> None:
     classes = sorted({image.label for image in images})
     if not 2 <= len(classes) <= MAX_WAYS:
+        hint = " --set label_column=NAME picks another column." if from_table else ""
         raise UserError(
             f"A classifier needs from 2 to {MAX_WAYS:,} classes, and {where} has "
-            f"{len(classes):,}: {short_list(classes, 3)}."
+            f"{len(classes):,}: {short_list(classes, 3)}.{hint}"
         )
     if len(images) > MAX_SUPPORT:
         raise UserError(

@@ -59,7 +59,7 @@ def features_for(
         else:
             if "base" in base.identities:
                 files["base"] = inputs["base_images"] = base
-    compared = _images_to_compare(run.workspace, backbone, dataset, images, files.get("base"))
+    compared = _images_to_compare(run.workspace, backbone, dataset, files.get("base"))
     files = {split: files[split] for split in SPLITS if split in files and split in settings.splits}
     if not files:
         raise UserError(
@@ -169,15 +169,13 @@ def _images_to_compare(
     workspace: Workspace,
     backbone: BackboneFile,
     dataset: Dataset,
-    images: ImagesFile,
     base: ImagesFile | None,
 ) -> ImagesFile | None:
-    """The backbone's training images, if `images` may repeat them under other class names."""
+    """The backbone's training images, if `dataset` may repeat them under other class names."""
     trained_on = backbone.info.dataset
     if not trained_on or (dataset.is_catalogued and trained_on in CATALOG):
         return None  # Between published sets, the class names tell.
-    training = workspace.find_input(backbone, "images", ImagesFile) or base
-    return training if training and training.fingerprint != images.fingerprint else None
+    return workspace.find_input(backbone, "images", ImagesFile) or base
 
 
 def _has_other_split(dataset: Dataset, images: ImagesFile) -> bool:

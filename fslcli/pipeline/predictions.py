@@ -38,7 +38,7 @@ class FileClassifier:
         return self.file.load(self.run.runtime())
 
     def predict(self, paths: Iterable[str | Prediction]) -> Iterator[Prediction]:
-        """In order and in bounded memory. A `Prediction` among the paths, an error, is passed on."""
+        """In order and in bounded memory. A `Prediction` in `paths` is an error to pass on."""
         batch_size, loaded = self.model.extractor.encoder.batch_size, thread_map(self._load, paths)
         while batch := list(islice(loaded, batch_size)):
             images = [item[1] for item in batch if not isinstance(item, Prediction)]

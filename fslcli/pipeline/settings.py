@@ -11,7 +11,7 @@ import numpy as np
 
 from fslcli.engine.method import Method
 from fslcli.errors import UserError, unknown
-from fslcli.methods import METHODS, canonical_name
+from fslcli.methods import find_method
 from fslcli.pipeline.inputs import Inputs, split_overrides
 from fslcli.settings.base import Overrides, as_toml, build, values_of
 from fslcli.settings.episodes import MAX_SHOTS
@@ -38,6 +38,7 @@ class Config:
     is_support: bool = False
     input_toml: str = ""
     """The settings that the images are read with. They are in the key of the features."""
+    preset: str = "paper"
 
     def values(self) -> dict[str, Any]:
         return values_of(self.settings) | (
@@ -51,15 +52,16 @@ class Config:
         return "\n".join(filter(None, [self.input_toml, *parts]))
 
 
-def resolve_method(
-    inputs: Inputs, name: str | None, preset: str | None, overrides: Overrides
-) -> Config:
-    """The method and settings of `adapt`, or of one row of `benchmark`."""
-    name = canonical_name(name or _default_method(inputs))
-    method, given = METHODS[name], _method_overrides(inputs, overrides)
+def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Overrides) -> Config:
+    """The method and settings of `adapt`, or of one row of `benchmark`.
+
+    `name` is a method's name, FILE.py:NAME, or a Python object.
+    """
+    name, method = find_method(_default_method(inputs) if name is None else name)
+    preset, given = _preset(inputs, preset), _method_overrides(inputs, overrides)
     if not inputs.is_support:
         settings = _resolve(inputs, name, method, preset, given)
-        return Config(name, method, settings, input_toml=inputs.settings_toml())
+        return Config(name, method, settings, input_toml=inputs.settings_toml(), preset=preset)
 
     folds = given.pop("folds", 2 if method.fine_tunes else 5)
     settings = _resolve(inputs, name, method, preset, given)
@@ -69,13 +71,16 @@ def resolve_method(
             "classifier."
         )
     cross_validation = build(CrossValidationSettings, {"folds": folds})
-    return Config(name, method, settings, cross_validation, True, inputs.settings_toml())
+    return Config(name, method, settings, cross_validation, True, inputs.settings_toml(), preset)
 
 
 def resolve_pseudolabel(inputs: Inputs, preset: str | None, overrides: Overrides) -> Config:
-    name, given = "pseudolabel", _method_overrides(inputs, overrides)
+    name, preset = "pseudolabel", _preset(inputs, preset)
+    given = _method_overrides(inputs, overrides)
     settings = _resolve(inputs, name, PSEUDOLABEL, preset, given)
-    return Config(name, PSEUDOLABEL, settings, None, inputs.is_support, inputs.settings_toml())
+    return Config(
+        name, PSEUDOLABEL, settings, None, inputs.is_support, inputs.settings_toml(), preset
+    )
 
 
 def _method_overrides(inputs: Inputs, overrides: Overrides) -> dict[str, Any]:
@@ -97,12 +102,15 @@ def _is_shape(key: str) -> bool:
     return key.startswith("episode.") and key != "episode.seed"
 
 
-def _resolve(
-    inputs: Inputs, name: str, method: Method, preset: str | None, given: dict[str, Any]
-) -> MethodSettings:
-    preset = preset or ("fast" if inputs.is_support else "paper")
-    if preset not in PRESETS:
+def _preset(inputs: Inputs, preset: str | None) -> str:
+    if preset and preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
+    return preset or ("fast" if inputs.is_support else "paper")
+
+
+def _resolve(
+    inputs: Inputs, name: str, method: Method, preset: str, given: dict[str, Any]
+) -> MethodSettings:
     if inputs.is_support and (shape_keys := list(filter(_is_shape, given))):
         raise UserError(
             f"A support set has its own classes and images, so {shape_keys[0]} does not apply. "

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from fslcli.errors import UserError
 from fslcli.pipeline.classifiers import classifier_for
@@ -20,7 +20,7 @@ from fslcli.settings.episodes import episode_flags
 def adapt(
     source: PathLike | Sequence[PathLike] | None = None,
     *,
-    method: str | None = None,
+    method: Any = None,
     support: PathLike | None = None,
     unlabeled: PathLike | None = None,
     backbone: str | None = None,
@@ -41,6 +41,8 @@ def adapt(
 
     Features and labels are made if they are missing. With `support`, a folder or a table of
     labelled images, the result is a classifier file instead.
+
+    `method` is a name, an estimator, or a `fit(task, settings)` function.
     """
     run = Run.of(**options)
     overrides = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
@@ -79,7 +81,7 @@ def _make_classifier(inputs: Inputs, config: Config) -> Path:
 
 
 def show_config(
-    run: Run, flags: InputFlags, method: str | None, preset: str | None, overrides: Overrides
+    run: Run, flags: InputFlags, method: Any, preset: str | None, overrides: Overrides
 ) -> str:
     inputs = flags.find(run, required=False, overrides=overrides)
     return resolve_method(inputs, method, preset, overrides).to_toml()

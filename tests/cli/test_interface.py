@@ -22,7 +22,7 @@ FLAGS = {
     " --csv --csv-episode --preset",
     "adapt": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --method --preset",
     "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite"
-    " --grid --tune --against --format",
+    " --grid --tune --against --format --layout",
     "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold"
     " --evaluate --data --set",
     "import": f"--output -o --workspace --force {SETTINGS} --dataset --base --val --novel"

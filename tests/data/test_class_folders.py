@@ -68,6 +68,8 @@ def test_splits_are_never_classes_or_parts_of_their_names(folders, expected):
         "animals/cat vehicles/bus vehicles/train",
         "novel/crime novel/romance poetry/haiku poetry/ode",
         "class_1 class_2",
+        "books/novel lamps/base lamps/shade",
+        "drawings images",
     ],
 )
 def test_a_class_may_be_called_like_a_split(folders):

@@ -7,7 +7,7 @@ from fslcli.data import embedded
 def test_glyphs_hold_no_digit_and_no_look_alike():
     characters = set(embedded.distinct_characters())
     assert len(characters) >= 200
-    assert not any(unicodedata.category(each).startswith("N") for each in characters)
+    assert not any(unicodedata.category(sign).startswith("N") for sign in characters)
     for alike in (
         "A\u0391\u0410",
         "Oo\u039f\u03bf\u041e\u043e",

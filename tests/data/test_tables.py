@@ -147,8 +147,9 @@ def test_a_name_must_lead_to_one_image_and_every_bad_row_is_named():
 
 @pytest.mark.parametrize("folder", [".", "images", "images_part_1"])
 def test_a_folder_without_class_folders_is_read_through_its_table(folder):
-    if "part" in folder:
-        Path("root/images_part_2").mkdir(parents=True), Path("root/images_part_2/x.jpg").touch()
+    if folder != ".":
+        other = Path("root", "figures" if folder == "images" else "images_part_2")
+        other.mkdir(parents=True), (other / "x.jpg").touch()
     text = table("id,kind", "{stem},{name}")
     read(text, folder), Path("root/sample_submission.csv").write_text(text)
     Path("root/sizes.csv").write_text("width,height\n640,480\n")

@@ -101,3 +101,11 @@ def test_a_split_that_is_not_the_published_one_is_called_that(
     ran = fsl("extract-features", lab.backbone, "--dataset", "cub", "--data", root)
     assert ("differs from the published split" not in ran.err) == is_published
     assert FeaturesFile(ran.path).info.caveats == (None if is_published else [SPLIT_CAVEAT])
+
+
+def test_a_resaved_base_image_is_left_out_of_the_sets_own_novel_split(tmp_path):
+    names = [f"{split}/{split}-{index}" for split in ("train", "test") for index in range(2)]
+    root = write_classes(tmp_path / "own", names, 12)
+    Image.open(root / "train/train-0/000.png").save(root / "test/test-0/leak.jpg", quality=95)
+    features = File(fslcli.extract_features(fslcli.pretrain(root, epochs=1, settings=TINY)))
+    assert np.bincount(features.read("novel/labels")).tolist() == [12, 12]

@@ -1,5 +1,6 @@
 """The settings that decide how images reach the backbone."""
 
+import json
 import tomllib
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import timm
 from PIL import Image
+from safetensors import safe_open
 
 import fslcli
 from fslcli.store.file import File
@@ -101,6 +103,8 @@ def test_the_pixel_range_is_the_sets_and_is_stored_with_the_classifier(lab):
     classifier = fslcli.adapt(lab.backbone, support="support")
     assert ClassifierFile(classifier).backbone.decoding.pixel_range == (200, 360)
     assert right_answers(classifier) == 8
+    with safe_open(fslcli.export(classifier, output="cells.safetensors"), "np") as exported:
+        assert json.loads(exported.metadata()["pixel_range"]) == [200, 360]
     chosen = fslcli.adapt(lab.backbone, support="support", settings={"pixel_range": [0, 4095]})
     assert ClassifierFile(chosen).backbone.decoding.pixel_range == (0, 4095)
     prototypes = [File(path).read("head/prototypes") for path in (classifier, chosen)]

@@ -21,7 +21,9 @@ def accuracy(classifier):
     )
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "tim"])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if "queries" not in METHODS[name].needs]
+)
 def test_every_inductive_method_makes_a_classifier(lab, photos, method):
     learning = (
         {"student.from_teacher": True, "student.lr": 0.001}
