@@ -5,8 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fslcli.data.folders import Folders, Parts, as_text, counted
-from fslcli.data.split_names import parse_split
-from fslcli.errors import short_list
+from fslcli.data.split_names import parse_split, separate_prefixes
+from fslcli.errors import UserError, short_list
+
+MAX_OTHER_FOLDERS = 3
+"""Beside more folders than this, a lone train/ with folders inside is one class among many."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class ClassFolder:
 
 def class_folders(folders: Folders, notes: list[str]) -> list[ClassFolder]:
     """The classes of each split. What is left out or merged is explained in `notes`."""
+    folders = _with_separated_prefixes(folders)
     split_depth = _split_depth(folders)
     if split_depth is None:
         found = [ClassFolder(parts, paths) for parts, paths in folders.items()]
@@ -54,6 +58,14 @@ def _shared_length(names: list[Parts]) -> int:
     return next(differing, shortest - 1)
 
 
+def _with_separated_prefixes(folders: Folders) -> Folders:
+    """Read birdstrain as birds_train if there is a birdstest. Alone, strain is just a word."""
+    renamed = separate_prefixes({name for parts in folders for name in parts})
+    return {
+        tuple(renamed.get(name, name) for name in parts): paths for parts, paths in folders.items()
+    }
+
+
 def _split_depth(folders: Collection[Parts]) -> int | None:
     """The first level of the tree whose folders are splits."""
     for depth in range(max(map(len, folders), default=0)):
@@ -77,15 +89,16 @@ def _are_splits(children: dict[str, set[str]], siblings: dict[Parts, set[str]]) 
     if not named:
         return False
     others = children.keys() - named.keys()
-    has_classes_below = any(children[name] for name in named)
+    classes = set().union(*(children[name] for name in named))
+    has_classes_below = len(classes) > 1
     if any(map(_has_matching_splits, siblings.values())):
         return has_classes_below or len(named) >= len(others)
     if not has_classes_below:  # Such as cat/train beside dog/train.
         return len(siblings) > 1 and not others and len(named) == 1
     # Such as train/cat beside loose images in new/, or beside more/cat.
-    classes = set().union(*(children[name] for name in named))
     are_rivals = any(children[name] and not children[name] & classes for name in others)
-    return len(named) >= len(others) and not are_rivals
+    has_training = any(split == "base" for split, _ in named.values())
+    return len(others) <= (MAX_OTHER_FOLDERS if has_training else len(named)) and not are_rivals
 
 
 def _has_matching_splits(names: set[str]) -> bool:
@@ -97,6 +110,8 @@ def _has_matching_splits(names: set[str]) -> bool:
 def _take_out_splits(folders: Folders, depth: int, notes: list[str]) -> list[ClassFolder]:
     inside = [parts for parts in folders if len(parts) > depth and parse_split(parts[depth]).split]
     has_classes_below = any(len(parts) > depth + 1 for parts in inside)
+    if has_classes_below:
+        _check_one_data_set(inside, depth)
     names = {parse_split(parts[depth]) for parts in inside}
     # cats_train and dogs_train name classes. seg_train alone does not, nor do train1 and train2.
     rests = {rest for split, rest in names if split == "base" and rest and not rest.isdigit()}
@@ -128,6 +143,20 @@ def _take_out_splits(folders: Folders, depth: int, notes: list[str]) -> list[Cla
         listing = short_list(f"{name} ({count:,})" for name, count in outside.items())
         notes.append(f"Left out {counted(outside.total(), 'image')} outside the splits: {listing}")
     return found
+
+
+def _check_one_data_set(folders: list[Parts], split_depth: int) -> None:
+    """fold1/train/cat beside fold2/train/cat would make two classes of cats."""
+    parents: dict[str, set[Parts]] = {}
+    for parts in folders:
+        if len(parts) > split_depth + 1:
+            parents.setdefault(parts[split_depth + 1], set()).add(parts[:split_depth])
+    repeated = [found for found in parents.values() if len(found) > 1]
+    if repeated and len(parents) > 1:
+        listing = short_list(sorted("/".join(parent) for parent in repeated[0]))
+        raise UserError(
+            f"The folders {listing} have splits and classes of their own. Give one of them."
+        )
 
 
 def _resolve_nesting(folders: list[ClassFolder], notes: list[str]) -> list[ClassFolder]:

@@ -1,6 +1,7 @@
 """Recognising the name of a split, such as train, Testing, seg_val or val2017."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ SPLIT_WORDS = {
 }
 _FILLERS = "set|sets|data|dataset|split|image|images|img|imgs"
 _SPLIT_WORD = re.compile(f"({'|'.join(SPLIT_WORDS)})({_FILLERS})?")
+_JOINED_PREFIX = re.compile(f"(.+?)({_SPLIT_WORD.pattern})", re.IGNORECASE)
 
 
 class SplitName(NamedTuple):
@@ -36,3 +38,17 @@ def parse_split(name: str) -> SplitName:
     if splits == {"base", "val"}:  # As in train_val.
         splits = {"base"}
     return SplitName(splits.pop() if len(splits) == 1 else "", "_".join(rest))
+
+
+def separate_prefixes(names: Collection[str]) -> dict[str, str]:
+    """New spellings for the names that join one prefix to several splits' words."""
+    by_prefix: dict[str, list[re.Match[str]]] = {}
+    for name in names:
+        if not parse_split(name).split and (match := _JOINED_PREFIX.fullmatch(name)):
+            by_prefix.setdefault(match[1], []).append(match)
+    return {
+        match[0]: f"{prefix}_{match[2]}"
+        for prefix, matches in by_prefix.items()
+        if len({parse_split(match[2]).split for match in matches}) > 1
+        for match in matches
+    }

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ BOTH = ["base cat", "base dog", "novel cat", "novel dog"]
         ("train/cat/images train/dog/images test/all/cat test/all/dog", BOTH),
         ("train/cat train/dog test", BOTH[:2]),
         ("train/cat train/dog test/test", BOTH[:2]),
-        ("train/cat train/dog unsorted", BOTH[:2]),
+        ("train/cat train/dog unsorted new sample", BOTH[:2]),
         ("train2017/cat train2017/dog val2017/cat", ["base cat", "base dog", "val cat"]),
         ("train/bus train/train test/bus", ["base bus", "base train", "novel bus"]),
     ],
@@ -82,7 +83,7 @@ NAMES = st.lists(st.text("xyz ", min_size=1, max_size=4), min_size=2, max_size=5
 @given(
     classes=NAMES,
     wrappers=st.lists(st.sampled_from(["data", "v2", "my photos"]), max_size=2),
-    prefix=st.sampled_from(["", "seg_", "xray-", "cifar10", "Birds "]),
+    prefix=st.sampled_from(["", "seg_", "xray-", "cifar10", "birds", "Birds "]),
     words=st.sampled_from([("train", "test"), ("Training", "Testing"), ("TRAIN", "TEST")]),
     is_split_outside=st.booleans(),
 )
@@ -97,6 +98,16 @@ def test_any_spelling_of_a_split_tree_keeps_each_image_in_its_class_and_split(
             expected.add((split, (name,), f"{split} {name}"))
     found = with_short_names(class_folders(folders, []))
     assert {(folder.split, folder.name, *folder.paths) for folder in found} == expected
+
+
+def test_a_subfolder_that_every_class_has_makes_no_class_a_split():
+    names = ["bus", "cat", "dog", "novel", "train"]
+    assert classes_of(tree(*(f"{name}/photos" for name in names))) == names
+
+
+def test_several_data_sets_in_one_tree_are_refused():
+    with pytest.raises(UserError, match="fold1, fold2"):
+        tree(*map("/".join, product(("fold1", "fold2"), ("train", "test"), ("cat", "dog"))))
 
 
 def test_split_folders_without_labels_are_refused():
