@@ -1,6 +1,8 @@
-"""`auto` beside DINOv2-S's class token with scikit-learn's default logistic regression, on the same support sets.
+"""`auto` beside scikit-learn's default logistic regression on DINOv2-S's class token.
 
-python -m benchmarks.domains FOLDER ...    Each folder has a folder of at least 6 images for each class.
+python -m benchmarks.domains FOLDER ...
+
+Each folder has a folder of at least 6 images for each class. Both get the same support sets.
 """
 
 import sys
@@ -84,7 +86,8 @@ def main() -> None:
     keep_freed_memory()
     for shot in (5, 1):
         print(
-            f"\n| {shot}-shot | Baseline | `auto` | Paired gain | Stated | ECE, baseline | ECE, `auto` | AUROC |",
+            f"\n| {shot}-shot | Baseline | `auto` | Paired gain | Stated | ECE, baseline | ECE, "
+            "`auto` | AUROC |",
             "|---|" + "--:|" * 7,
             sep="\n",
         )
@@ -97,7 +100,10 @@ def main() -> None:
             )
             gains.append(gain.mean)
             stated = f"{mean['stated']:.1f}" if "stated" in mean else "-"
-            cells = f"{mean['baseline']:.1f} | {mean['auto']:.1f} | {gain.mean:+.1f} ± {gain.ci95:.1f} | {stated}"
+            cells = (
+                f"{mean['baseline']:.1f} | {mean['auto']:.1f} | {gain.mean:+.1f} ± "
+                f"{gain.ci95:.1f} | {stated}"
+            )
             print(
                 f"| {folder.name} | {cells} |",
                 f"{mean['baseline error']:.1f} | {mean['auto error']:.1f} | {mean['auroc']:.2f} |",

@@ -151,7 +151,8 @@ def one_support_set(
 
 def intervals_and_rejection(sets: list[ImageSet]) -> None:
     print(
-        "\n| Images per class | Interval holds: mean | Median | Worst set | Good photos lost: mean | Median |",
+        "\n| Images per class | Interval holds: mean | Median | Worst set | Good photos lost: "
+        "mean | Median |",
         end="",
     )
     print(" Worst set | Other classes rejected |\n|---|" + "--:|" * 7)

@@ -50,8 +50,19 @@ def command(
     format: Annotated[
         str | None, Option(help="table, json, csv, markdown, latex, html or paths.")
     ] = None,
-    backbone: o.Backbone = None,
-    dataset: o.Dataset = None,
+    layout: Annotated[
+        str,
+        Option(
+            help="long gives a line for each result. paper gives a line for each method, "
+            "with a column for each data set and shot."
+        ),
+    ] = "long",
+    backbone: Annotated[
+        list[str] | None, Option(help=f"{o.BACKBONE_HELP} Can be repeated.", rich_help_panel=o.DATA)
+    ] = None,
+    dataset: Annotated[
+        list[str] | None, Option(help=f"{o.DATASET_HELP} Can be repeated.", rich_help_panel=o.DATA)
+    ] = None,
     data: o.Data = None,
     download: o.Download = False,
     way: Annotated[
@@ -80,9 +91,7 @@ def command(
 
     Example: fsl benchmark --method logistic --method firth --shot 1 --shot 5 --format latex
     """
-    from fslcli.pipeline.inputs import InputFlags
     from fslcli.pipeline.run import Run
-    from fslcli.report.formats import for_terminal
     from fslcli.settings.episodes import episode_flags
     from fslcli.settings.suites import builtin_suites, load_suite
     from fslcli.stages import benchmark as stage
@@ -97,9 +106,9 @@ def command(
     given = o.overrides(assignments, config) | episode_flags(
         None, None, queries, episodes, split, seed
     )
-    paths = o.inputs(sources, o.names_input(backbone), allow_empty_pipe=show_config)
+    paths = o.inputs(sources, any(map(o.names_input, backbone or ())), allow_empty_pipe=show_config)
     if show_config:
-        flags = InputFlags(paths, backbone, dataset, data, download)
+        flags = stage.input_combinations(paths, backbone or [], list(dataset or ()), data, download)
         rows = stage.RowFlags(
             method or [],
             suite,
@@ -127,10 +136,11 @@ def command(
         settings=given,
         against=against,
         format=format,
+        layout=layout,
         **o.running(workspace, output, force, device, precision),
     )
     if output:
         return o.emit_path(output.absolute())
     if format in (None, "table") and sys.stdout.isatty():
-        return o.emit(for_terminal(table, shutil.get_terminal_size().columns, colour=True))
+        return o.emit(table.for_terminal(shutil.get_terminal_size().columns, colour=True))
     return o.emit(table.render(format or "table"))

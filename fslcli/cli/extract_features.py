@@ -30,15 +30,18 @@ def command(
 
     Example: fsl pretrain | fsl extract-features --dataset digits
     """
-    from fslcli.stages.extract_features import extract_features, extraction_settings
+    from fslcli.pipeline.inputs import InputFlags
+    from fslcli.pipeline.run import Run, as_list
+    from fslcli.stages import extract_features as stage
 
     given = o.overrides(assignments, config)
+    source = o.one_input(source, o.names_input(backbone), allow_empty_pipe=show_config)
     if show_config:
-        return o.emit_settings(extraction_settings(given))
+        flags = InputFlags(as_list(source), backbone, dataset, data, download)
+        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, given))
     run = o.running(workspace, output, force, device, precision)
-    source = o.one_input(source, o.names_input(backbone))
     return o.emit_path(
-        extract_features(
+        stage.extract_features(
             source,
             backbone=backbone,
             dataset=dataset,

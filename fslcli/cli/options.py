@@ -15,9 +15,14 @@ if TYPE_CHECKING:
     from fslcli.pipeline.run import RunOptions
 
 DATA, EPISODES, SETTINGS, RUNNING = "Data", "Episodes", "Settings", "Running"
-METHOD_NAMES = ", ".join(
-    f"{name} (transductive)" if "queries" in method.needs else name
-    for name, method in METHODS.items()
+DATASET_HELP = "glyphs, digits, cifar-fs, fc100, mini, tiered, cub, omniglot, or a folder."
+BACKBONE_HELP = "A backbone file, a timm model, or the name of a backbone in the workspace."
+METHOD_NAMES = (
+    ", ".join(
+        f"{name} (transductive)" if "queries" in method.needs else name
+        for name, method in METHODS.items()
+    )
+    + "; or your own, as FILE.py:NAME or module:NAME"
 )
 
 
@@ -27,10 +32,10 @@ def _flag(panel: str, help: str, *names: str, **options: Any) -> Any:
 
 Dataset = Annotated[
     str | None,
-    _flag(DATA, "glyphs, digits, cifar-fs, fc100, mini, tiered, cub, omniglot, or a folder."),
+    _flag(DATA, DATASET_HELP),
 ]
 Data = Annotated[
-    Path | None, _flag(DATA, "The folder that holds a named data set. It is remembered.")
+    Path | None, _flag(DATA, "The folder of a named data set, or of the images that a table lists.")
 ]
 Support = Annotated[
     Path | None,
@@ -42,7 +47,7 @@ Unlabeled = Annotated[
 Download = Annotated[bool, _flag(DATA, "Download a named data set if it is missing.", "--download")]
 Backbone = Annotated[
     str | None,
-    _flag(DATA, "A backbone file, a timm model, or the name of a backbone in the workspace."),
+    _flag(DATA, BACKBONE_HELP),
 ]
 
 Way = Annotated[int | None, _flag(EPISODES, "Classes per episode.", show_default="5")]

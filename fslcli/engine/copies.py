@@ -30,7 +30,7 @@ SIDE, ROWS_PER_BLOCK = 32, 1024
 @dataclass(frozen=True)
 class Copies:
     originals: np.ndarray
-    """[image]: equal for copies of one photo within a class, and for one file in several classes."""
+    """[image]: equal for a photo's copies within a class, and for one file in several classes."""
     uniform_classes: list[int]
     """The classes whose images all look like one burst. They are tested all the same."""
 

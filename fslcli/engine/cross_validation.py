@@ -155,7 +155,8 @@ class CrossValidation:
         usual_features = features[rows, : groups[0][0] if groups else None]
         if not (head.weight.isfinite().all() and usual_features.isfinite().all()):
             raise UserError(
-                "The method gave weights that are NaN or infinite. Lower its learning rate with --set."
+                "The method gave weights that are NaN or infinite. Lower its learning "
+                "rate with --set."
             )
         prototypes = rejection.prototypes(usual_features, task.tensor(task.classes), self.ways)
         return Fit(head, prototypes, features, tuned_encoder)

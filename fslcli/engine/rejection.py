@@ -11,7 +11,7 @@ from fslcli.models.encoder import Encoder
 
 FALSE_REJECTIONS = 0.05
 FACTOR, EXPONENT = 0.94, 0.6
-"""With nothing held out, 1 - threshold = FACTOR x (1 - the mean cosine between classes)^EXPONENT."""
+"""With nothing held out, 1 - threshold = FACTOR x (1 - mean cosine between classes)^EXPONENT."""
 
 
 def prototypes(features: Tensor, classes: Tensor, ways: int) -> Tensor:
@@ -56,7 +56,8 @@ def threshold_from_held_out(familiarities: np.ndarray, classes: np.ndarray) -> f
     """The familiarity that 95% of new images reach, with every class counting alike.
 
     A new image falls below the k-th lowest of n others with the chance k / (n + 1). With fewer than
-    19 even the lowest is too high, and a tail is assumed below it that falls by e per standard deviation.
+    19 even the lowest is too high, and a tail is assumed below it that falls by e per standard
+    deviation.
     """
     # The two images of a class give the same cosine twice, which tells no more than once.
     order = (

@@ -25,7 +25,7 @@ def is_uneven(classes: np.ndarray) -> bool:
 
 
 def noise_of_means(squared_errors: Tensor, classes: Tensor, sizes: Tensor) -> Tensor:
-    """v / n for each class, [..., class], from some images' unbiased estimates of v, [..., image]."""
+    """v / n for each class, [..., class], from images' unbiased estimates of v, [..., image]."""
     sums = squared_errors.new_zeros(*squared_errors.shape[:-1], len(sizes))
     counts = torch.zeros_like(sizes).index_add_(0, classes, torch.ones_like(sizes)[classes])
     variances = sums.index_add_(-1, classes, squared_errors) / counts.clamp(min=1)

@@ -48,7 +48,7 @@ class Base:
         return torch.stack([self.features[rows].mean(0) for rows in self.class_rows])
 
     def covariance_factor(self, index: int) -> Tensor:
-        """An upper triangular A [rank, feature] such that A^T A is a class's unbiased covariance."""
+        """An upper triangular A [rank, feature] with A^T A a class's unbiased covariance."""
         if index not in self._factors:
             centred = self.features[self.class_rows[index]] - self.class_means[index]
             self._factors[index] = (

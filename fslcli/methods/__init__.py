@@ -10,13 +10,16 @@ BASELINES = "fslcli.settings.baselines"
 
 # fmt: off
 METHODS = {
-    "auto": Method(f"{CODE}.auto:fit", f"{SETTINGS}:AutoSettings", {"layers"}, weighs_classes=True, revision=2),
+    "auto": Method(
+        f"{CODE}.auto:fit", f"{SETTINGS}:AutoSettings", {"layers"}, weighs_classes=True, revision=2
+    ),
     "ncm": Method(f"{CODE}.ncm:fit", f"{SETTINGS}:NcmSettings", {"base"}),
     "logistic": Method(f"{CODE}.logistic:fit", f"{SETTINGS}:LogisticSettings"),
     "cosine": Method(f"{CODE}.cosine:fit", f"{SETTINGS}:CosineSettings"),
     "firth": Method(f"{CODE}.cosine:fit", f"{SETTINGS}:FirthSettings"),
     "dc": Method(f"{CODE}.dc:fit", f"{SETTINGS}:DcSettings", {"base_classes"}),
     "tim": Method(f"{CODE}.tim:fit", f"{SETTINGS}:TimSettings", {"queries"}),
+    "alpha-tim": Method(f"{CODE}.tim:fit", f"{BASELINES}:AlphaTimSettings", {"queries"}),
     "protonet": Method(f"{CODE}.protonet:fit"),
     "ptmap": Method(f"{CODE}.ptmap:fit", f"{BASELINES}:PtMapSettings", {"queries"}),
     "bdcspn": Method(f"{CODE}.bdcspn:fit", f"{BASELINES}:BdcspnSettings", {"queries", "base"}),

@@ -190,7 +190,7 @@ def _compare(
 def _fit_kernels(
     kernels: Tensor, labels: np.ndarray, task: Task, candidates: Candidates
 ) -> tuple[Tensor, Tensor]:
-    """Each class's weight as coefficients on the images, [candidate, class, image], and the bias."""
+    """The weights as coefficients on the images, [candidate, class, image], and the biases."""
     classes, counts = task.tensor(labels), np.bincount(labels)
     sizes, averaging = (
         task.tensor(counts.astype(float)),

@@ -1,11 +1,13 @@
 """The user's own methods. Their code is imported only here, and only when a command names it."""
 
+import ast
 import hashlib
 import importlib.util
 import inspect
 import json
 import sys
 import sysconfig
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -74,7 +76,8 @@ def method_from(code: Any) -> tuple[str, Method]:
         method = Method(code, _annotated_settings(code), needs)
     else:
         raise UserError(
-            f"{_name_of(code)} is not a method. Give a class or object with fit(X, y) and predict(X), "
+            f"{_name_of(code)} is not a method. Give a class or object with fit(X, y) and "
+            "predict(X), "
             "a function fit(task, settings), or a fslcli.engine.method.Method."
         )
     return _name_of(code), _checked(method, code)
@@ -148,7 +151,7 @@ def _constructor_settings(estimator: Any) -> type[MethodSettings]:
 
 
 def _code_hash(code: Any) -> str:
-    """Changes when the code does: its file, the user's modules that it imports, or a package's version."""
+    """A hash of the code's file, the user's modules that it imports, and its package's version."""
     import joblib
 
     definition = code if inspect.isclass(code) or inspect.isfunction(code) else type(code)
@@ -179,9 +182,21 @@ def _source_files(start: Any) -> set[Path]:
         if is_users or (module is start and path.is_file()):
             files.add(path)
         if is_users:
-            reached = (
-                {inspect.getmodule(value) for value in list(vars(module).values())} - seen - {None}
-            )
+            reached = set(_imported_modules(module, path)) - seen
             seen |= reached
             waiting += reached
     return files
+
+
+def _imported_modules(module: Any, path: Path) -> Iterator[Any]:
+    """The loaded modules that a file's import statements name."""
+    for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name(
+                "." * node.level + (node.module or ""), module.__package__
+            )
+            names = [source, *(f"{source}.{alias.name}" for alias in node.names)]
+        yield from (sys.modules[name] for name in names if name in sys.modules)

@@ -1,6 +1,7 @@
-"""TIM-GD (Boudiaf et al. 2020). Transductive.
+"""TIM-GD (Boudiaf et al. 2020) and alpha-TIM (Veilleux et al. 2021). Transductive.
 
-It moves the class prototypes to raise the mutual information of the queries and their predictions.
+They move the class prototypes to raise the mutual information of the queries and their predictions.
+alpha-TIM measures it with Tsallis entropies, which push less towards classes of equal size.
 """
 
 import torch
@@ -9,6 +10,7 @@ from torch.optim.adam import adam
 
 from fslcli.engine.head import LinearHead, l2_normalize
 from fslcli.engine.task import Task, episodes_in_cache
+from fslcli.settings.baselines import AlphaTimSettings
 from fslcli.settings.methods import TimSettings
 
 
@@ -29,6 +31,15 @@ def fit(task: Task, settings: TimSettings) -> LinearHead:
     )
 
 
+def _entropy_slope(p: Tensor, settings: TimSettings) -> Tensor:
+    """-dH/dp, up to a constant, which the softmax cancels."""
+    if isinstance(settings, AlphaTimSettings):
+        # H(p) = (1 - sum p^alpha) / (alpha - 1).
+        alpha = settings.alpha
+        return (p + 1e-12).pow_(alpha - 1).mul_(alpha / (alpha - 1))
+    return (p + 1e-12).log_()
+
+
 def _descend(prototypes: Tensor, samples: Tensor, one_hot: Tensor, settings: TimSettings) -> None:
     """Adam with hand-derived gradients, on `prototypes` [episode, class, feature] in place.
 
@@ -40,7 +51,7 @@ def _descend(prototypes: Tensor, samples: Tensor, one_hot: Tensor, settings: Tim
     where a, b and c are the support, marginal and conditional weights. Then
 
         dL/dz = a (p - y) / S           for a support sample,
-        dL/dz = p (u - p . u) / Q       for a query, where u = b log m - c log p,
+        dL/dz = p (u - p . u) / Q       for a query, where u = c dH/dp - b dH/dm,
         dL/dw = T sum over the samples of dL/dz (x - w).
     """
     support_count, temperature = one_hot.shape[1], settings.temperature
@@ -54,9 +65,9 @@ def _descend(prototypes: Tensor, samples: Tensor, one_hot: Tensor, settings: Tim
         )
         errors = logits.softmax(1)  # [episode, class, sample]. It starts as p and becomes dL/dz.
         query = errors[..., support_count:]
-        log_marginal = query.mean(2, keepdim=True).add_(1e-12).log_()
-        u = (settings.marginal_weight * log_marginal).sub(
-            (query + 1e-12).log_(), alpha=settings.conditional_weight
+        marginal_slope = _entropy_slope(query.mean(2, keepdim=True), settings)
+        u = (settings.marginal_weight * marginal_slope).sub(
+            _entropy_slope(query, settings), alpha=settings.conditional_weight
         )
         query *= u.sub_((query * u).sum(1, keepdim=True)).div_(query_count)
         errors[..., :support_count].sub_(one_hot).mul_(settings.support_weight / support_count)

@@ -1,12 +1,13 @@
 """The cells of a table: methods or a suite's rows, times ways, shots and a grid of settings."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from fslcli.errors import UserError, unknown
-from fslcli.methods import METHODS, canonical_name
+from fslcli.methods import NamedMethod, canonical_name, find_method
 from fslcli.pipeline.run import PathLike
 from fslcli.settings.base import flatten, values_of
 from fslcli.settings.episodes import episode_flags
@@ -22,7 +23,7 @@ FIRTH_KEYS = {"firth": "lp.firth", "lpftfb": "lp.firth", "dc": "dc.firth"}
 @dataclass(frozen=True)
 class Cell:
     entry: SuiteRow
-    method: str
+    method: NamedMethod
     overrides: dict[str, Any]
     grid_point: dict[str, Any]
     """The part of `overrides` that comes from --grid."""
@@ -30,20 +31,27 @@ class Cell:
     """The values that --tune chooses among. It is empty if nothing is tuned."""
 
 
-def suite_of(suite: PathLike | None, methods: list[str]) -> Suite:
-    """The suite that was named, or one with a row for each method."""
+def rows_of(suite: PathLike | None, methods: list[Any]) -> tuple[Suite, list[NamedMethod]]:
+    """The suite that was named, or one with a row for each method; and each row's method."""
     if suite and methods:
         raise UserError("A suite names its own methods. Give either --suite or --method.")
-    if suite:
-        return load_suite(suite)
-    return Suite(
-        title="",
-        rows=tuple(SuiteRow(method=name) for name in dict.fromkeys(methods or DEFAULT_METHODS)),
-    )
+    if suite:  # Its file may name only built-in methods, so that it cannot run code.
+        loaded = load_suite(suite)
+        return loaded, [find_method(canonical_name(row.method)) for row in loaded.rows]
+    found: dict[tuple[str, str | None], NamedMethod] = {}
+    for named in map(find_method, methods or DEFAULT_METHODS):
+        found[named.name, named.method.code_hash] = named
+    distinct, counts = [], Counter(name for name, _ in found)
+    for position, named in enumerate(found.values(), 1):  # Two files may define the same name.
+        distinct.append(
+            named._replace(name=f"{named.name} #{position}") if counts[named.name] > 1 else named
+        )
+    return Suite(title="", rows=tuple(SuiteRow(method=named.name) for named in distinct)), distinct
 
 
 def cells_of(
     suite: Suite,
+    methods: list[NamedMethod],
     ways: list[int],
     shots: list[int],
     given: dict[str, Any],
@@ -51,7 +59,6 @@ def cells_of(
     tune: Choices,
 ) -> list[Cell]:
     """A setting applies to the methods that have it. The settings that define a suite's row win."""
-    methods = [canonical_name(entry.method) for entry in suite.rows]
     _check_keys(methods, given, grid, tune)
     all_ways = _shape_values(ways, "episode.way" in given, suite.ways)
     all_shots = _shape_values(shots, "episode.shot" in given, suite.shots)
@@ -64,8 +71,8 @@ def cells_of(
         overrides = episode_flags(episodes=suite.episodes)
         overrides |= {key: value for key, value in given.items() if key in free_keys}
         overrides |= episode_flags(way, shot)
-        candidates = [values for values in _combinations(tune, method, free_keys) if values]
-        for point in _combinations(grid, method, free_keys):
+        candidates = [values for values in _combinations(tune, method.name, free_keys) if values]
+        for point in _combinations(grid, method.name, free_keys):
             cells.append(Cell(entry, method, overrides | point | fixed, point, candidates))
     return cells
 
@@ -79,17 +86,18 @@ def _shape_values(
     return suite_values if suite_values and not is_set else [None]
 
 
-def _keys(method: str) -> set[str]:
-    return set(values_of(METHODS[method].settings_class()()))
+def _keys(named: NamedMethod) -> set[str]:
+    return set(values_of(named.method.settings_class()()))
 
 
-def _check_keys(methods: list[str], given: dict[str, Any], grid: Choices, tune: Choices) -> None:
+def _check_keys(
+    methods: list[NamedMethod], given: dict[str, Any], grid: Choices, tune: Choices
+) -> None:
     known = set().union(*map(_keys, methods))
-    shorthand = {"firth"} if FIRTH_KEYS.keys() & methods else set()
+    names = dict.fromkeys(named.name for named in methods)
+    shorthand = {"firth"} if FIRTH_KEYS.keys() & names else set()
     if unknown_keys := (given.keys() | (grid.keys() | tune.keys()) - shorthand) - known:
-        raise unknown(
-            f"{' or '.join(dict.fromkeys(methods))} setting", min(unknown_keys), sorted(known)
-        )
+        raise unknown(f"{' or '.join(names)} setting", min(unknown_keys), sorted(known))
     for key, values in (*grid.items(), *tune.items()):
         if not values and not key.endswith("firth"):
             raise UserError(f"{key} needs values to try, as in {key}=1,2,3.")

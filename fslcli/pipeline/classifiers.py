@@ -23,11 +23,7 @@ def classifier_for(
     labels = usable_labels(labels, features, config)
 
     label = f"{features.info.dataset}-{config.name}"
-    extra = (
-        config.name
-        if not config.method.needs_teacher
-        else [config.name, labels and teachers_identity(labels)]
-    )
+    extra = [config.name, config.method.code_hash, labels and teachers_identity(labels)]
     entry = run.entry(
         ClassifierFile,
         label,

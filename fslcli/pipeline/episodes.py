@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 def evaluated_split(features: FeaturesFile, settings: MethodSettings) -> FeatureSplit:
-    remedy = "Extract or import it, or choose the other with --split. A folder without splits is all novel."
+    remedy = (
+        "Extract or import it, or choose the other with --split. A folder without splits "
+        "is all novel."
+    )
     return features.split(settings.episode.split, remedy)
 
 

@@ -7,11 +7,11 @@ import numpy as np
 from fslcli.engine.split import Split
 from fslcli.errors import UserError
 from fslcli.pipeline.episodes import evaluated_split
-from fslcli.pipeline.features import images_of
+from fslcli.pipeline.features import backbone_of, images_of
 from fslcli.pipeline.middle_layers import with_middle_layers
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
-from fslcli.store.kinds import BackboneFile, FeaturesFile
+from fslcli.store.kinds import FeaturesFile
 
 if TYPE_CHECKING:
     from fslcli.engine.learner import Learner
@@ -50,7 +50,7 @@ def load_learner(
         base = Split(stored.features, stored.labels, stored.class_names, images)
 
     def load_encoder() -> "Encoder":
-        return run.workspace.input_of(features, "backbone", BackboneFile).load_encoder(runtime)
+        return backbone_of(run.workspace, features).load_encoder(runtime)
 
     tasks = TaskBuilder(split, base, config.settings.episode.seed, runtime.device)
     return Learner(method, config.settings, load_encoder), tasks

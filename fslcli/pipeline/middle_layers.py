@@ -2,10 +2,16 @@
 
 from pathlib import Path
 
-from fslcli.pipeline.features import extract_split, images_of, load_extractor, require_images
+from fslcli.pipeline.features import (
+    backbone_of,
+    extract_split,
+    images_of,
+    load_extractor,
+    require_images,
+)
 from fslcli.pipeline.run import Run
 from fslcli.store.chunks import ChunkStore
-from fslcli.store.kinds import BackboneFile, FeaturesFile, FeatureSplit
+from fslcli.store.kinds import FeaturesFile, FeatureSplit
 from fslcli.store.writing import Arrays, Blocks, Content, in_group
 
 
@@ -20,7 +26,7 @@ def with_middle_layers(run: Run, split: FeatureSplit) -> FeatureSplit:
     require_images(features, "middle_layers=true")
 
     def make(scratch: Path) -> Content:
-        backbone = run.workspace.input_of(features, "backbone", BackboneFile)
+        backbone = backbone_of(run.workspace, features)
         extractor, images = (
             load_extractor(run, backbone, middle=True),
             images_of(run.workspace, split),

@@ -61,10 +61,13 @@ def results_for(
             caveats=caveats,
             teachers=teachers.identity if teachers else None,
         )
-        return Content(arrays, info, run.runtime().provenance(), more_inputs)
+        return Content(
+            arrays, info, run.runtime().provenance() | {"preset": config.preset}, more_inputs
+        )
 
     label = f"{features.info.dataset}-{config.name}-{episode.label}"
-    extra = [config.name, teachers.identity] if teachers else config.name
+    identity = config.name if not method.code_hash else f"{config.name} {method.code_hash}"
+    extra = [identity, teachers.identity] if teachers else identity
     entry = run.entry(
         ResultsFile, label, config.values(), {"features": features}, extra, method.revision
     )
@@ -89,7 +92,7 @@ def load_evaluation(
 def evaluation_of(run: Run, results: ResultsFile) -> "Evaluation":
     """The evaluation that made a results file, ready to run one of its episodes again."""
     features = run.workspace.input_of(results, "features", FeaturesFile)
-    name = canonical_name(results.info.method)
+    name = canonical_name(results.info.method)  # A file may name only built-in methods.
     config = Config(name, METHODS[name], build(METHODS[name].settings_class(), results.settings))
     if not config.method.needs_teacher:
         return load_evaluation(run, features, config, None)

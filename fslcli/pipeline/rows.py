@@ -33,6 +33,7 @@ def outcome_of(workspace: Workspace, results: ResultsFile, label: str = "") -> O
         transductive=info.transductive,
         outside_data=info.backbone.outside_data if info.backbone else None,
         file=str(results.path),
+        preset=results.provenance.get("preset"),
         settings=results.settings | {"precision": results.provenance.get("precision")},
     )
     return Outcome(row, accuracies, info.episodes, results.inputs["features"]["fingerprint"])
@@ -60,7 +61,7 @@ def _backbone_title(workspace: Workspace, results: ResultsFile) -> str:
 def workspace_results(
     workspace: Workspace, dataset_flag: PathLike | None = None, backbone: str | None = None
 ) -> list[ResultsFile]:
-    """The results of the workspace's one fitting backbone. Of runs that differ only in length, the longest."""
+    """The results of the one fitting backbone. Of runs that differ only in length, the longest."""
     features, results = workspace.files(FeaturesFile), workspace.files(ResultsFile)
     dataset = Dataset.of(dataset_flag) if dataset_flag else None
     if dataset:

@@ -103,7 +103,8 @@ def swept_setting(table: Comparison) -> str | None:
 def sweep(table: Comparison) -> Figure:
     if not (key := swept_setting(table)):
         raise UserError(
-            "A sweep needs results that differ in a numeric setting. Make them with `fsl benchmark --grid`."
+            "A sweep needs results that differ in a numeric setting. Make them with `fsl "
+            "benchmark --grid`."
         )
     others = [name for name in varying_settings(table.rows) if name not in (key, "episode.count")]
     curves: dict[str, list[Row]] = {}

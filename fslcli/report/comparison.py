@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fslcli.errors import unknown
-from fslcli.report.statistics import estimate, holm
+from fslcli.report.statistics import estimate, holm, unpaired_p
 
+SIGNIFICANCE = 0.05
 PAIRINGS = ("auto", "first", "previous", "all")
 MAX_ROWS_FOR_ALL_PAIRS = 4
 
@@ -36,6 +37,11 @@ class Row:
     published_for: str | None = None
     differs: tuple[str, ...] = ()
     """How this run departs from the published one."""
+    preset: str | None = None
+    untuned_label: str = ""
+    """Set if `label` holds values that --tune chose, which may differ from one shot to another."""
+    best: bool = False
+    """A t-test cannot tell it from the best row of the same data, shape and kind of inference."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +100,37 @@ def _labelled(rows: list[Row]) -> list[Row]:
     labelled = []
     for row in rows:
         peers = [other for other in rows if other.method == row.method and not other.label]
-        keys = [key for key in varying_settings(peers) if key != "episode.count"]
-        name = " ".join([row.method, *(f"{key}={row.settings[key]}" for key in keys)])
-        labelled.append(replace(row, label=row.label or name))
+        words, presets = [row.method], {other.preset for other in peers}
+        if None not in presets and len(presets) > 1 and varying_settings(peers):
+            words.append(f"({row.preset})")
+            peers = [other for other in peers if other.preset == row.preset]
+        words += [
+            f"{key}={row.settings.get(key)}"
+            for key in varying_settings(peers)
+            if key != "episode.count"
+        ]
+        labelled.append(replace(row, label=row.label or " ".join(words)))
     return labelled
+
+
+def _with_best_marked(rows: list[Row], outcomes: list[Outcome]) -> list[Row]:
+    def group_of(row: Row) -> tuple[object, ...]:
+        return row.dataset, row.split, row.way, row.shot, row.transductive
+
+    leaders = {
+        group_of(outcome.row): outcome
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.row.accuracy)
+    }
+    marked = []
+    for row, outcome in zip(rows, outcomes, strict=True):
+        leader = leaders[group_of(row)]
+        if outcome.series == leader.series:
+            count = min(row.episodes, leader.row.episodes)
+            p = estimate(leader.accuracies[:count] - outcome.accuracies[:count]).p
+        else:
+            p = unpaired_p(leader.accuracies, outcome.accuracies)
+        marked.append(replace(row, best=p is None or p >= SIGNIFICANCE))
+    return marked
 
 
 def _with_distinct_backbones(outcomes: list[Outcome]) -> list[Row]:
@@ -118,7 +151,10 @@ def compare(
 ) -> Comparison:
     if against not in PAIRINGS:
         raise unknown("choice of pairs", against, PAIRINGS)
-    rows, notes = _labelled(_with_distinct_backbones(outcomes)), list(notes or [])
+    rows, notes = (
+        _with_best_marked(_labelled(_with_distinct_backbones(outcomes)), outcomes),
+        list(notes or []),
+    )
     groups: dict[str, list[int]] = {}
     for position, outcome in enumerate(outcomes):
         groups.setdefault(outcome.series, []).append(position)
@@ -167,9 +203,12 @@ def compare(
         for members in groups.values()
     ]
     notes += [
-        f"Not all {way}-way {shot}-shot rows on {dataset} are paired: they come from different episodes. "
+        f"Not all {way}-way {shot}-shot rows on {dataset} are paired: they come from "
+        "different episodes. "
         "Use the same images, --seed, --queries and --split for all."
         for dataset, way, shot in dict.fromkeys(shapes)
         if shapes.count((dataset, way, shot)) > 1
     ]
+    if any(row.dataset == "glyphs" for row in rows):
+        notes.append("glyphs is synthetic data. Its accuracies say nothing about real images.")
     return Comparison(rows, differences, title, notes)

@@ -103,7 +103,7 @@ def neighbours(
     captions: Sequence[Sequence[str]],
     closest: int,
 ) -> Figure:
-    """Each class's `images` are a support image, then the closest base images, then the farthest."""
+    """A class's `images` are a support image, then the closest base images, then the farthest."""
     columns = len(images[0])
     figure, cells = new_figure(1.25 * columns + 0.4, 1.4 * len(names) + 0.3, len(names), columns)
     for position, axes in enumerate(cells):

@@ -4,21 +4,30 @@ import json
 from dataclasses import asdict
 from importlib.resources import files
 
-from fslcli.errors import unknown
-from fslcli.report import text
+from fslcli.errors import UserError, unknown
+from fslcli.report import paper, text
 from fslcli.report.comparison import Comparison, Row
 from fslcli.report.text import Grid
 
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html", "paths")
-SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html"}
+SUFFIXES = {
+    ".json": "json",
+    ".csv": "csv",
+    ".md": "markdown",
+    ".tex": "latex",
+    ".html": "html",
+    ".txt": "table",
+    "": "table",
+}
+LAYOUTS = ("long", "paper")
 _NUMERIC = frozenset(
     {"way", "shot", "episodes", "accuracy %", "s/episode", "published", "points", "p", "p (Holm)"}
 )
-COVERAGE = "Intervals are Student's 95% over episodes. They do not cover the choice of data set or the backbone's training."
-
-
-def _interval(mean: float, half: float | None, sign: str = "") -> str:
-    return f"{mean:{sign}z.2f}" + ("" if half is None else f" ± {half:.2f}")
+_NOT_IN_CSV = ("settings", "preset", "untuned_label", "best")
+COVERAGE = (
+    "Intervals are Student's 95% over episodes. They do not cover the choice of data set or the "
+    "backbone's training."
+)
 
 
 def _p(value: float | None) -> str:
@@ -41,7 +50,7 @@ def _cells(row: Row, has_published: bool) -> dict[str, str]:
         "way": str(row.way),
         "shot": str(row.shot),
         "episodes": str(row.episodes),
-        "accuracy %": _interval(row.accuracy, row.ci95),
+        "accuracy %": text.interval(row.accuracy, row.ci95),
     }
     if has_published:
         mark = "*" if row.differs else ""
@@ -74,7 +83,7 @@ def grids(table: Comparison) -> list[Grid]:
                 "method": pair.method,
                 "against": pair.baseline,
                 **{key: str(getattr(pair, key)) for key in ("dataset", "way", "shot", "episodes")},
-                "points": _interval(pair.difference, pair.ci95, "+"),
+                "points": text.interval(pair.difference, pair.ci95, "+"),
                 "p": _p(pair.p),
                 "p (Holm)": _p(pair.p_holm),
             }
@@ -84,11 +93,26 @@ def grids(table: Comparison) -> list[Grid]:
     return made
 
 
-def for_terminal(table: Comparison, width: int | None = None, colour: bool = False) -> str:
-    notes = "".join(f"{text.printable(note)}\n" for note in table.notes)
-    return "\n".join(
-        filter(None, [*(grid.for_terminal(width, colour) for grid in grids(table)), notes])
-    )
+def for_terminal(
+    table: Comparison, layout: str, width: int = text.COLUMNS, colour: bool = False
+) -> str:
+    if layout == "paper":
+        return paper.as_terminal(paper.paper_table(table), width, colour)
+    blocks = [_narrowed(grid).for_terminal(width, colour) for grid in grids(table)]
+    return "\n".join(filter(None, [*blocks, text.paragraphs(table.notes, width)]))
+
+
+def _narrowed(grid: Grid) -> Grid:
+    """A terminal has little room, so a column that says "no" throughout moves to the title."""
+    title, kept = [grid.title], list(range(len(grid.headers)))
+    for header, phrase in (("transductive", "inductive"), ("outside data", "no outside data")):
+        if header in grid.headers and {row[grid.headers.index(header)] for row in grid.rows} == {
+            "no"
+        }:
+            title.append(phrase)
+            kept.remove(grid.headers.index(header))
+    headers, *rows = ([row[column] for column in kept] for row in (grid.headers, *grid.rows))
+    return Grid(", ".join(filter(None, title)), headers, rows, grid.numeric)
 
 
 def _json(table: Comparison) -> str:
@@ -97,7 +121,7 @@ def _json(table: Comparison) -> str:
 
 def _csv(table: Comparison) -> str:
     """One line per row, which includes the row's first paired difference."""
-    columns = [name for name in asdict(table.rows[0]) if name != "settings"]
+    columns = [name for name in asdict(table.rows[0]) if name not in _NOT_IN_CSV]
     paired = {
         "baseline": "baseline",
         "difference": "difference",
@@ -162,7 +186,7 @@ def _latex(table: Comparison) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _html(table: Comparison) -> str:
+def _html(table: Comparison, layout: str) -> str:
     import jinja2
 
     from fslcli.report import charts
@@ -177,13 +201,33 @@ def _html(table: Comparison) -> str:
         files("fslcli.report").joinpath("report.html").read_text("utf-8"), autoescape=True
     )
     images = {caption: as_data_url(figure) for caption, figure in figures.items()}
-    return template.render(table=table, grids=grids(table), images=images, coverage=COVERAGE)
+    pivoted = paper.paper_table(table) if layout == "paper" else None
+    return template.render(
+        table=table, paper=pivoted, grids=grids(table), images=images, coverage=COVERAGE
+    )
 
 
-def render(table: Comparison, format: str) -> str:
+def format_for(suffix: str) -> str:
+    if suffix.lower() not in SUFFIXES:
+        raise UserError(
+            f"No format goes with the suffix {suffix}. Use one of {' '.join(SUFFIXES).strip()}, or "
+            "give --format."
+        )
+    return SUFFIXES[suffix.lower()]
+
+
+def render(table: Comparison, format: str, layout: str) -> str:
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     if format == "paths":
         return "".join(f"{row.file}\n" for row in table.rows)
-    writers = {"json": _json, "csv": _csv, "markdown": _markdown, "latex": _latex, "html": _html}
-    return for_terminal(table) if format == "table" else writers[format](table)
+    if format == "table":
+        return for_terminal(table, layout)
+    if format == "html":
+        return _html(table, layout)
+    if layout == "paper" and format != "json":
+        writer = {"csv": paper.as_csv, "markdown": paper.as_markdown, "latex": paper.as_latex}[
+            format
+        ]
+        return writer(paper.paper_table(table))
+    return {"json": _json, "csv": _csv, "markdown": _markdown, "latex": _latex}[format](table)

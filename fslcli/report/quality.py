@@ -115,7 +115,7 @@ def _recall_lines(report: Report) -> list[str]:
 
 
 def familiarity_report(familiarities: np.ndarray) -> Report:
-    """The held-out images' familiarities; of many, 200 evenly spaced ones. They price a threshold."""
+    """The held-out images' familiarities; of many, 200 evenly spaced ones."""
     if len(familiarities) > 200:
         familiarities = np.quantile(familiarities, (np.arange(200) + 0.5) / 200)
     return {"familiarities": [round(value, 4) for value in np.sort(familiarities).tolist()]}

@@ -1,4 +1,4 @@
-"""Intervals and paired tests over episodes. They cover the draw of episodes, not of the data or the backbone."""
+"""Intervals and paired tests. They cover the draw of episodes, not of the data or the backbone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,8 +30,19 @@ def estimate(values: np.ndarray) -> Estimate:
     return Estimate(mean, float(stdtrit(count - 1, 0.975)) * error, p)
 
 
+def unpaired_p(one: np.ndarray, other: np.ndarray) -> float | None:
+    """Welch's two-sided t-test, for results that come from different episodes."""
+    from scipy.stats import ttest_ind
+
+    if min(len(one), len(other)) < 2:
+        return None
+    if not (one.std() or other.std()):
+        return float(one[0] == other[0])
+    return float(ttest_ind(one, other, equal_var=False).pvalue)
+
+
 def wilson(right: float, count: float) -> tuple[float, float]:
-    """Wilson's 95% interval for an accuracy, in percent. Unlike Student's, it holds up when all are right."""
+    """Wilson's 95% interval in percent. Unlike Student's, it holds up when all are right."""
     squared = NormalDist().inv_cdf(0.975) ** 2
     centre, half = (
         right + squared / 2,
@@ -56,7 +67,7 @@ def balanced_accuracy(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's correction, which bounds the chance of any false finding however the tests depend on each other."""
+    """Holm's correction bounds the chance of any false finding, even among dependent tests."""
     order = np.argsort(p_values, kind="stable")
     corrected = np.empty(len(order))
     corrected[order] = np.maximum.accumulate(

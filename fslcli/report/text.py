@@ -2,11 +2,14 @@
 
 import csv
 import re
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
 
+COLUMNS = 80
+"""The width of text that does not go to a terminal."""
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -51,6 +54,16 @@ def csv_line(cells: Iterable[Any]) -> str:
     return buffer.getvalue().removesuffix("\r\n") + "\n"
 
 
+def interval(mean: float, half_width: float | None, sign: str = "") -> str:
+    return f"{mean:{sign}z.2f}" + ("" if half_width is None else f" ± {half_width:.2f}")
+
+
+def paragraphs(texts: Iterable[str], width: int) -> str:
+    return "".join(
+        f"{textwrap.fill(printable(text), width, break_on_hyphens=False)}\n" for text in texts
+    )
+
+
 def size(count: float) -> str:
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"
@@ -67,7 +80,7 @@ class Grid:
     numeric: frozenset[str] = frozenset()
     """The headers of the columns that align right."""
 
-    def for_terminal(self, width: int | None = None, colour: bool = False) -> str:
+    def for_terminal(self, width: int = COLUMNS, colour: bool = False) -> str:
         from rich import box
         from rich.console import Console
         from rich.table import Table
@@ -85,7 +98,14 @@ class Grid:
         for row in self.rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
         buffer = StringIO()
-        console = Console(file=buffer, width=width or 10_000, force_terminal=colour)
+        # Text folds to fit. Numbers must not be cut, so they may make the table wider than asked.
+        least = sum(
+            1 + (max(map(len, column)) if column[0] in self.numeric else 6)
+            for column in zip(self.headers, *self.rows, strict=True)
+        )
+        console = Console(
+            file=buffer, width=max(width, least + len(self.headers)), force_terminal=colour
+        )
         if self.title:
             console.print(Text(printable(self.title), style="bold"))
         console.print(table)

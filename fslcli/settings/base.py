@@ -97,6 +97,7 @@ def as_toml(settings: Settings, hidden: Container[str] = ()) -> str:
             if isinstance(value, Settings):
                 yield from lines(value, f"{prefix}{name}.")
             elif prefix + name not in hidden:
-                yield f"# {field.description}\n{prefix}{name} = {json.dumps(value, ensure_ascii=False)}\n"
+                text = json.dumps(value, ensure_ascii=False)
+                yield f"# {field.description}\n{prefix}{name} = {text}\n"
 
     return "\n".join(lines(settings, ""))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fslcli.settings.base import setting
-from fslcli.settings.methods import MethodSettings
+from fslcli.settings.methods import Context, MethodSettings, TimSettings
 
 
 def _centre_setting() -> Any:
@@ -41,3 +41,12 @@ class PtMapSettings(TransductiveSettings):
         ge=1,
         le=100_000,
     )
+
+
+class AlphaTimSettings(TimSettings):
+    alpha: float = setting(5.0, "Order of the Tsallis entropies. Near 1 they are TIM's.", gt=1)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        alpha = 2.0 if context.shot == 1 else 7.0 if context.shot >= 5 else 5.0
+        return {"alpha": alpha, "support_weight": 1.0, "conditional_weight": 1.0}

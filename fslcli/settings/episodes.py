@@ -18,7 +18,8 @@ class EpisodeSettings(Settings):
     seed: int = setting(0, "Seed of the episodes and of every random choice within them.", ge=0)
     imbalance: float = setting(
         0.0,
-        "Dirichlet concentration of the queries' class shares (2 is usual; lower is more uneven); 0 for even.",
+        "Dirichlet concentration of the queries' class shares (2 is usual; lower is more "
+        "uneven); 0 for even.",
         ge=0,
     )
 

@@ -72,7 +72,7 @@ class MethodSettings(Settings):
         return True
 
     def cost(self, dimension: int) -> tuple[int, int]:
-        """An estimate of one episode's memory, in values, and of its operations. They size a chunk."""
+        """An episode's estimated memory, in values, and operations. They size a chunk."""
         way, samples = self.episode.way, self.episode.way * self.episode.shot
         return (samples + way) * dimension, 100 * way * samples * min(samples, dimension)
 
@@ -228,7 +228,8 @@ class FineTuning(Settings):
     frozen_share: float = frozen_setting()
     batch_statistics: bool = setting(
         False,
-        "As in the authors' scripts, keep dropout on and normalise queries by their own batch: transductive.",
+        "As in the authors' scripts, keep dropout on and normalise queries by their own batch: "
+        "transductive.",
     )
 
 

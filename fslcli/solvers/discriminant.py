@@ -54,14 +54,14 @@ def left_out_errors(leverages: Tensor, class_sizes: Tensor, rho: Tensor) -> Tens
 def combine(
     gram: Tensor, noise: Tensor | None, sizes: Tensor, rho: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    """From `gram` = M A M^T, the matrix [candidate, class, class] that multiplies M A, and the bias.
+    """From `gram` = M A M^T, the factor [candidate, class, class] of M A, and the bias.
 
-    `noise` [candidate, class] is the squared error of each class mean under A. The part of a class's
+    `noise` [candidate, class] is the squared error of each mean under A. The part of a class's
     own score that it accounts for will be missing for new images, so half of it joins the bias.
     """
     classes = len(sizes)
     identity = torch.eye(classes, device=gram.device)
-    # The rows of M sum to zero, so adding a constant changes no weight. It keeps the system regular.
+    # The rows of M sum to zero, so a constant changes no weight. It keeps the system regular.
     inverse = solve(factorise(gram + 1 / classes, rho / sizes.mean()), identity - 1 / classes)
     mixing = torch.where(settings.is_discriminant[:, None, None], identity - 1 / classes, inverse)
     bias = -gram.diagonal(dim1=1, dim2=2) / 2 * settings.is_discriminant[:, None]

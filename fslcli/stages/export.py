@@ -4,12 +4,9 @@ from pathlib import Path
 
 from fslcli.errors import unknown
 from fslcli.pipeline.run import PathLike
-from fslcli.store.documents import writing_document
-from fslcli.store.exports import write_onnx, write_safetensors
+from fslcli.store.exports import WRITERS, write_export
 from fslcli.store.kinds import ClassifierFile, open_file
 from fslcli.store.workspace import Workspace
-
-WRITERS = {"onnx": write_onnx, "safetensors": write_safetensors}
 
 
 def export(
@@ -30,6 +27,5 @@ def export(
     if format not in WRITERS:
         raise unknown("format", format, WRITERS)
     target = Path(output or source.path.with_suffix(f".{format}")).absolute()
-    with writing_document(Workspace(workspace), target) as draft:
-        WRITERS[format](source, draft)
+    write_export(source, format, target, Workspace(workspace))
     return target

@@ -75,7 +75,8 @@ def _workspace_tree(space: Workspace) -> Iterator[str]:
     if not files:
         yield f"{space.root} holds no files yet. `fsl pretrain` makes the first."
         return
-    yield f"{space.root}: {len(files)} files, {text.size(sum(file.path.stat().st_size for file in files))}"
+    size = text.size(sum(file.path.stat().st_size for file in files))
+    yield f"{space.root}: {len(files)} files, {size}"
     present = {file.stated_fingerprint for file in files}
     children: dict[str | None, list[File]] = {}
     for file in files:
@@ -113,7 +114,10 @@ def _file_details(file: File, space: Workspace) -> Iterator[str]:
         row = outcome_of(space, file).row
         interval = "" if row.ci95 is None else f" ± {row.ci95:.2f}"
         kind = " (transductive)" if row.transductive else ""
-        yield f"{row.method}{kind} on {row.dataset}: {row.accuracy:.2f}{interval}% over {row.episodes:,} episodes"
+        yield (
+            f"{row.method}{kind} on {row.dataset}: {row.accuracy:.2f}{interval}% over "
+            f"{row.episodes:,} episodes"
+        )
     if isinstance(file, ClassifierFile) and file.intact:
         yield "Classes, with their support images:"
         counts = np.bincount(file.read("support/labels"))

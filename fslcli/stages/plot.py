@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fslcli.errors import UserError, unknown
-from fslcli.methods import METHODS, canonical_name
+from fslcli.methods import METHODS
 from fslcli.pipeline.features import images_of
 from fslcli.pipeline.results import evaluation_of
 from fslcli.pipeline.rows import outcome_of, workspace_results
@@ -158,7 +158,7 @@ def _tsne(run: Run, files: list[ResultsFile], episode: int) -> Figure:
     features = run.workspace.input_of(results, "features", FeaturesFile)
     split, name = features.split(results.settings["episode.split"]), results.info.method
     support, query = results.read("support", episode), results.read("query", episode)
-    if METHODS[canonical_name(name)].fine_tunes:
+    if name in METHODS and METHODS[name].fine_tunes:
         from fslcli.engine.projection import before_and_after
 
         evaluation = evaluation_of(run, results)
@@ -167,7 +167,7 @@ def _tsne(run: Run, files: list[ResultsFile], episode: int) -> Figure:
         clouds = {"Before adaptation": Cloud(*before), f"After {name}": Cloud(*after)}
     else:
         cloud = Cloud(split.features[support], split.features[query], split.features[:0])
-        clouds = {f"Features, which {name} does not change": cloud}
+        clouds = {"The pretrained backbone's features": cloud}
     labels = list(dict.fromkeys(split.labels[support].tolist()))
     position = np.zeros(len(split.class_names), int)
     position[labels] = range(len(labels))

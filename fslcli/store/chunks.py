@@ -53,7 +53,7 @@ class ChunkStore:
             self.save(range(count), {name: longest.read(name, slice(count)) for name in names})
 
     def missing(self, total: int, size: int) -> list[range]:
-        """The chunks still to compute, of at most `size` items. Every process gets the same list."""
+        """The chunks still to compute, of at most `size` items. All processes get one list."""
         chunks, position = [], 0
         if distributed.is_main():
             for items in [*self._saved(), range(total, total)]:

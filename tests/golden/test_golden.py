@@ -1,7 +1,8 @@
-"""Pinned arrays of every method, on episodes and on a support folder, so that a refactoring changes no result.
+"""Pinned arrays of every method on both paths, so that a refactoring changes no result.
 
-On the processor and torch version that wrote arrays.npz they must match to the bit, and elsewhere closely.
-After a change that is meant to give other numbers, raise the method's `revision` and pin the cases that it touches:
+On the processor and torch version that wrote arrays.npz they must match to the bit, and elsewhere
+closely. After a change that is meant to give other numbers, raise the method's `revision` and pin
+the cases that it touches:
 
     PIN_GOLDEN=1 pytest tests/golden -k NAME
 """
@@ -18,19 +19,21 @@ import torch
 
 import fslcli
 from fslcli.engine.evaluation import Evaluation
+from fslcli.methods import METHODS
 from fslcli.models.resnet12 import ResNet12
 from tests.conftest import quick, write_classes
 
 ARRAYS = Path(__file__).with_name("arrays.npz")
-PROBES = ("auto", "ncm", "logistic", "cosine", "firth", "dc", "tim", "teacher")
-FINE_TUNERS = ("finetune", "lpft", "lpftfb", "labelhalluc", "felmi")
-CASES = {name: (name, {}) for name in PROBES + FINE_TUNERS} | {
+CASES = {name: (name, {}) for name in METHODS} | {
     "auto-usual-features": ("auto", {"middle_layers": False}),
     "firth-mlp": ("firth", {"lp.head": "mlp"}),
     "lpftfb-calibrate": ("lpftfb", {"calibrate": True}),
     "lpftfb-batch-statistics": ("lpftfb", {"ft.batch_statistics": True}),
 }
-TRANSDUCTIVE = ("tim", "lpftfb-batch-statistics")
+TRANSDUCTIVE = [
+    *(name for name in METHODS if "queries" in METHODS[name].needs),
+    "lpftfb-batch-statistics",
+]
 
 
 def machine():
@@ -39,7 +42,10 @@ def machine():
     model = sorted(
         {line for line in lines if line.startswith(("vendor_id", "cpu family", "model\t"))}
     )
-    return f"{platform.machine()} {model} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
+    return (
+        f"{platform.machine()} {model} {torch.backends.cpu.get_cpu_capability()} "
+        f"{torch.__version__}"
+    )
 
 
 def check(case, arrays):
@@ -67,7 +73,7 @@ def one_thread():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A data set, a support folder of unequal classes, and a checkpoint that is the same on every machine."""
+    """A data set, a support folder of unequal classes, and a checkpoint that no machine changes."""
     root = tmp_path_factory.mktemp("golden")
     names = [f"{split}/{split}-{index}" for split in ("train", "test") for index in range(5)]
     write_classes(root / "patterns", names, 10)

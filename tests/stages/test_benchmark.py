@@ -144,7 +144,7 @@ def test_every_suite_runs_and_marks_what_differs_from_the_paper(lab, name):
     assert {row.differs for row in table.rows if row.published} == {
         ("backbone", "data", "settings")
     }
-    assert "differs in: backbone, data, settings" in str(table)
+    assert "differs in: backbone, data, settings" in " ".join(str(table).split())
 
 
 def test_a_copied_suite_is_the_users_own(lab, fsl, tmp_path):
