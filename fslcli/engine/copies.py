@@ -58,9 +58,9 @@ def find_copies(thumbnails: np.ndarray, labels: np.ndarray, hashes: Sequence[str
             usual = float(
                 np.median(_in_blocks(_aligned_distance, grey, *_random_pairs(groups, random)))
             )
+            distances = np.where(is_resaved, 0, _in_blocks(_aligned_distance, grey, first, second))
             limit = min(BURST, RELATIVE_TO_CLASS * usual)
-            is_copy = is_resaved | (_in_blocks(_aligned_distance, grey, first, second) <= limit)
-            bursts = _components(len(rows), first[is_copy], second[is_copy])
+            bursts = _bursts(grey, first, second, distances, limit, random)
             if bursts.max() > 0:
                 groups = bursts
             if usual <= BURST or bursts.max() == 0:
@@ -70,6 +70,42 @@ def find_copies(thumbnails: np.ndarray, labels: np.ndarray, hashes: Sequence[str
     rows = np.arange(len(labels))
     linked = np.concatenate([originals, first_rows[file_of_row]])
     return Copies(_components(len(rows), np.tile(rows, 2), linked), uniform)
+
+
+def _bursts(
+    grey: Tensor,
+    first: np.ndarray,
+    second: np.ndarray,
+    distances: np.ndarray,
+    limit: float,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """Groups of images that are linked by pairs within `limit`, and on average that close too.
+
+    Links alone would chain many different objects on one background into a single group. So a
+    group that is not close as a whole loses its longer links, until its parts are.
+    """
+    is_link = distances <= limit
+    while True:
+        groups = _components(len(grey), first[is_link], second[is_link])
+        members = random.permutation(np.flatnonzero(np.bincount(groups)[groups] > 2))
+        if not len(members):
+            return groups
+        members = members[np.argsort(groups[members], kind="stable")]
+        is_pair = groups[members[:-1]] == groups[members[1:]]
+        one, other = members[:-1][is_pair], members[1:][is_pair]
+        spread = _group_means(_in_blocks(_aligned_distance, grey, one, other), groups[one], groups)
+        usual_link = _group_means(distances[is_link], groups[first[is_link]], groups)
+        is_cut = is_link & (spread[first] > limit) & (distances > usual_link[first])
+        if not is_cut.any():
+            return groups
+        is_link &= ~is_cut
+
+
+def _group_means(values: np.ndarray, group_of_value: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each image, the mean of its group's values, or 0 if the group has none."""
+    sums, counts = (np.bincount(group_of_value, weights, len(groups)) for weights in (values, None))
+    return (sums / counts.clip(min=1))[groups]
 
 
 def _grey(thumbnails: np.ndarray) -> Tensor:

@@ -133,6 +133,16 @@ def test_a_command_whose_flags_name_its_input_leaves_standard_input_alone(lab, p
     assert re.findall(r"line \d", shell(loop).out) == ["line 1", "line 2"]
 
 
+def test_a_flag_given_twice_is_refused(lab, fsl):
+    ran = fsl("adapt", lab.features, "--shot", 1, "--shot", 5)
+    assert ran.code == 2 and "--shot takes one value" in ran.err
+
+
+def test_switches_show_no_value_in_the_help(fsl):
+    shown = fsl("adapt", "--help").out
+    assert "--force" in shown and "bool" not in shown
+
+
 def test_a_key_given_twice_is_refused(lab, fsl):
     fsl("adapt", lab.features, "--set", "l2=1", "--set", "l2=2").refused("l2 twice")
     fsl("benchmark", lab.features, "--grid", "l2=1", "--grid", "l2=2,3").refused("l2 twice")

@@ -62,6 +62,13 @@ def test_look_alike_images_of_a_uniform_class_stay_apart(count, variation):
     assert len(set(found.originals)) == count + 2 and found.uniform_classes == [0]
 
 
+def test_a_chain_of_look_alikes_does_not_join_its_unlike_ends():
+    shares = np.linspace(0, 1, 9)
+    chain = [Image.blend(photo(0), photo(1), share) for share in shares]
+    found = copies_among([*chain, *map(photo, range(10, 25))], [photo(2), photo(3)])
+    assert found.originals[0] != found.originals[8]
+
+
 def test_copies_do_not_raise_the_stated_accuracy(lab, tmp_path, fsl):
     """The classes mean nothing, so the true accuracy is 25%."""
     for seed in range(24):

@@ -31,9 +31,10 @@ def loopback(monkeypatch):
 
 def test_two_processes_give_one_processs_results(lab, fsl, loopback):
     flags = ["--method", "felmi", "--method", "firth", "--episodes", 4, "--format", "json"]
-    flags += ["--device", "cpu", *as_flags(quick("felmi"))]
+    flags += as_flags(quick("felmi"))
     out, err = start(*torchrun("benchmark", lab.backbone, *flags)).communicate()
-    alone = json.loads(fsl("benchmark", lab.backbone, *flags, "--workspace", "fresh").out)["rows"]
+    flags += ["--device", "cpu", "--workspace", "fresh"]
+    alone = json.loads(fsl("benchmark", lab.backbone, *flags).out)["rows"]
     assert out, err
     for two, one in zip(json.loads(out)["rows"], alone, strict=True):
         assert same_results(two["file"], one["file"])
