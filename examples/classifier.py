@@ -1,4 +1,4 @@
-"""A few photos a class to a classifier: python classifier.py PHOTOS NEW_IMAGES"""
+"""A few photos per class to a classifier: python classifier.py PHOTOS NEW_IMAGES"""
 
 import sys
 

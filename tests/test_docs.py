@@ -41,7 +41,12 @@ def test_documented_python_runs(glyphs, monkeypatch, capsys, block):
 
 @pytest.mark.parametrize(
     ("script", "word"),
-    [("demo.sh", "felmi"), ("across-domains.sh", "digits"), ("tune-firth.sh", "firth.html")],
+    [
+        ("own-method.sh", "ShrunkenMeans"),
+        ("demo.sh", "felmi"),
+        ("across-domains.sh", "digits"),
+        ("tune-firth.sh", "firth.html"),
+    ],
 )
 def test_examples_run(glyphs, monkeypatch, script, word):
     monkeypatch.setenv("FSL_WORKSPACE", str(glyphs))

@@ -75,8 +75,8 @@ def _workspace_tree(space: Workspace) -> Iterator[str]:
     if not files:
         yield f"{space.root} holds no files yet. `fsl pretrain` makes the first."
         return
-    size = text.size(sum(file.path.stat().st_size for file in files))
-    yield f"{space.root}: {len(files)} files, {size}"
+    total = sum(file.path.stat().st_size for file in files)
+    yield f"{space.root}: {len(files)} files, {text.size(total)}"
     present = {file.stated_fingerprint for file in files}
     children: dict[str | None, list[File]] = {}
     for file in files:
