@@ -26,7 +26,7 @@ from fslcli.runtime.memory import keep_freed_memory
 
 UNEVEN_SIZES = ((80, 3), (80, 1), (15, 5))
 SUPPORT_SIZES = ((1,) * 5, (1, 1), (2,) * 5, (3, 3), (5,) * 5, (10, 3))
-DRAWS, PAIR_DRAWS, MAX_QUERIES = 40, 2, 20
+DRAWS, PAIR_DRAWS = 100, 5
 
 
 class ImageSet:
@@ -50,9 +50,7 @@ class ImageSet:
         shuffled = [
             self.random.permutation(np.flatnonzero(self.labels == label)) for label in classes
         ]
-        queries = min(
-            MAX_QUERIES, *(len(rows) - size for rows, size in zip(shuffled, sizes, strict=True))
-        )
+        queries = min(len(rows) - size for rows, size in zip(shuffled, sizes, strict=True))
         return [rows[:size] for rows, size in zip(shuffled, sizes, strict=True)], [
             rows[-queries:] for rows in shuffled
         ]
@@ -128,7 +126,9 @@ def one_support_set(
     support, queries = images.draw(classes, sizes)
     result = images.fit("auto", support, 5)
     truth = np.arange(len(sizes)).repeat(sizes)[result.held_out_rows]
-    report = accuracy_of(Counter(zip(truth, result.probabilities.argmax(1), strict=True)))
+    report = accuracy_of(
+        Counter(zip(truth, result.probabilities.argmax(1), strict=True)), is_cross_validated=True
+    )
     low, high = report.get("interval", (np.nan, np.nan))
     covers = (
         float(low <= images.accuracy("auto", result, queries) <= high + 1e-9)

@@ -16,7 +16,7 @@ Report = dict[str, Any]
 """A classifier file stores this as JSON."""
 
 
-def accuracy_of(confusions: Counter[tuple[str, str]]) -> Report:
+def accuracy_of(confusions: Counter[tuple[str, str]], is_cross_validated: bool = False) -> Report:
     """The balanced accuracy and each class's recall, from counts of (true, predicted) pairs."""
     counts: Counter[str] = Counter()
     for (true, _), count in confusions.items():
@@ -25,7 +25,9 @@ def accuracy_of(confusions: Counter[tuple[str, str]]) -> Report:
         return {"images": 0, "confused": []}
     names = sorted(counts)
     accuracy, interval = balanced_accuracy(
-        [confusions[name, name] for name in names], [counts[name] for name in names]
+        [confusions[name, name] for name in names],
+        [counts[name] for name in names],
+        is_cross_validated,
     )
     return {
         "images": confusions.total(),
@@ -53,7 +55,8 @@ def held_out_report(
         (classes[true], classes[guess]) for true, guess in zip(labels, predicted, strict=True)
     )
     untested = [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]
-    return accuracy_of(confusions) | {"suspects": suspects, "untested": untested}
+    report = accuracy_of(confusions, is_cross_validated=True)
+    return report | {"suspects": suspects, "untested": untested}
 
 
 def copies_report(

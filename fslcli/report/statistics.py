@@ -54,16 +54,20 @@ def wilson(right: float, count: float) -> tuple[float, float]:
 
 
 def balanced_accuracy(
-    right: Sequence[int], counts: Sequence[int]
+    right: Sequence[int], counts: Sequence[int], is_cross_validated: bool = False
 ) -> tuple[float, tuple[float, float]]:
     """The mean of the classes' recalls and its 95% interval, in percent.
 
     The interval is Wilson's for Kish's effective number of images, which the smallest classes
-    dominate: 80 and 3 images tell as much as 6 and 6.
+    dominate: 80 and 3 images tell as much as 6 and 6. Folds train on fewer images than the final
+    classifier does, so after cross-validation the upper end allows for one error fewer.
     """
     mean = float(np.mean(np.divide(right, counts)))
     effective_count = len(counts) ** 2 / float(np.sum(np.divide(1, counts)))
-    return 100 * mean, wilson(mean * effective_count, effective_count)
+    low, high = wilson(mean * effective_count, effective_count)
+    if is_cross_validated:
+        high = wilson(min(mean * effective_count + 1, effective_count), effective_count)[1]
+    return 100 * mean, (low, high)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

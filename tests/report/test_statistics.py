@@ -50,6 +50,12 @@ def test_the_interval_of_balanced_accuracy_covers_the_truth(recalls, counts):
     assert np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])) > 0.93
 
 
+def test_after_cross_validation_the_upper_end_allows_for_one_error_fewer():
+    _, (low, high) = balanced_accuracy([4, 3], [5, 5], is_cross_validated=True)
+    assert low == pytest.approx(100 * stats.binomtest(7, 10).proportion_ci(method="wilson").low)
+    assert high == pytest.approx(100 * stats.binomtest(8, 10).proportion_ci(method="wilson").high)
+
+
 def test_the_report_leads_with_scikit_learns_balanced_accuracy_and_gives_each_recall():
     truth, predicted = ["road"] * 80 + ["river"] * 3, ["road"] * 82 + ["river"]
     report = quality.accuracy_of(Counter(zip(truth, predicted, strict=True)))
