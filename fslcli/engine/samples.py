@@ -13,6 +13,8 @@ from fslcli.runtime.device import read_only_tensor
 
 CPU_BLOCK_VALUES, CUDA_BLOCK_VALUES = 2**20, 2**24
 """Feature values that are gathered at once. On a CPU, a block should stay in cache."""
+MAX_COPIED_VALUES = 2**27
+"""A whole support set of more feature values than this is shared with the method, not copied."""
 
 
 class SampleBank:
@@ -42,7 +44,11 @@ class Samples:
     @property
     def features(self) -> Tensor:
         """[episode, sample, feature], from the pretrained backbone."""
-        return _gather(self.bank.features, self.rows)
+        features = self.bank.features
+        is_large = features.numel() > MAX_COPIED_VALUES
+        if is_large and np.array_equal(self.rows, np.arange(len(features))[None]):
+            return features[None]
+        return _gather(features, self.rows)
 
     @property
     def images(self) -> Tensor:

@@ -62,7 +62,7 @@ class Task:
     """One or more episodes of the same shape. It never holds query labels."""
 
     support: Tensor
-    """[episode, sample, feature], from the pretrained backbone."""
+    """[episode, sample, feature], from the pretrained backbone. A method must not change it."""
     classes: np.ndarray
     """[sample]: each support sample's class, from 0. It is the same in all episodes."""
     rng: EpisodeRng

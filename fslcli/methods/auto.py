@@ -233,9 +233,8 @@ def _average_by_kernels(
 ) -> tuple[Tensor, Tensor]:
     scaled = features[:]
     kernels, parts = features.kernels(scaled), [(candidates, factors)]
-    if (
-        len(scaled) > MAX_COMPARED_IMAGES
-    ):  # Skipping the dropped candidates is worth one wait for a GPU.
+    if len(scaled) > MAX_COMPARED_IMAGES:
+        # Skipping the dropped candidates is worth one wait for a GPU.
         parts = [
             (candidates[index], factors[index : index + 1])
             for index in factors.nonzero()[:, 0].tolist()
@@ -256,6 +255,17 @@ def _average_by_kernels(
     ), bias
 
 
+def _lower_scatter(features: ScaledFeatures, columns: Tensor) -> Tensor:
+    """The scatter within classes. Cholesky reads only the lower triangle, so only that is right."""
+    scatter = features.means.new_zeros(len(columns), len(columns))
+    for block in features.blocks:
+        residuals = features.residuals(block).index_select(1, columns)
+        for start in range(0, len(columns), COLUMNS_PER_BLOCK):
+            stop = start + COLUMNS_PER_BLOCK
+            scatter[start:stop, :stop].addmm_(residuals[:, start:stop].T, residuals[:, :stop])
+    return scatter
+
+
 def _average_by_scatter(
     features: ScaledFeatures, task: Task, candidates: Candidates, factors: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -264,14 +274,7 @@ def _average_by_scatter(
     group_of_column = task.tensor(np.repeat(np.arange(len(features.lengths)), features.lengths))
     shares = candidates.shares[:, group_of_column]
     used = shares[chosen].sum(0).nonzero()[:, 0]
-    scatter = shares.new_zeros(len(used), len(used))
-    for block in features.blocks:
-        residuals = features.residuals(block).index_select(1, used)
-        for start in range(
-            0, len(used), COLUMNS_PER_BLOCK
-        ):  # Cholesky reads only the lower triangle.
-            stop = start + COLUMNS_PER_BLOCK
-            scatter[start:stop, :stop].addmm_(residuals[:, start:stop].T, residuals[:, :stop])
+    scatter = _lower_scatter(features, used)
     per_class = max(2, MAX_NOISE_ROWS // task.ways)
     sample = task.tensor(
         np.concatenate(
@@ -284,7 +287,7 @@ def _average_by_scatter(
         settings, among_used = candidates[index].settings, shares[index, used].nonzero()[:, 0]
         columns = used[among_used]
         mixture = shares[index, columns].sqrt()
-        mixed_scatter = scatter.index_select(0, among_used).index_select(1, among_used)
+        mixed_scatter = scatter[among_used[:, None], among_used]
         mixed_scatter.mul_(mixture).mul_(mixture[:, None])
         rho = settings.rho(mixed_scatter.trace(), len(task.classes), task.ways)
         factor, means = (
@@ -307,4 +310,5 @@ def _average_by_scatter(
         )
         weight[:, columns] += factors[index] * (mixing @ whitened)[0] * mixture
         bias += factors[index] * biases[0]
+        del mixed_scatter, factor  # Each can take 170 MB, and the next candidate needs as much.
     return weight, bias

@@ -35,6 +35,13 @@ def classifier_for(
     return run.get_or_make(entry, lambda scratch: _fit(run, features, config, labels))
 
 
+def _thumbnails(run: Run, features: FeaturesFile) -> np.ndarray:
+    if "novel/thumbnails" in features.shapes:
+        return features.map("novel/thumbnails")
+    # A labels file from 1.0.0 leads to features without them, but with their images.
+    return images_of(run.workspace, features.split("novel")).stored
+
+
 def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | None) -> Content:
     from fslcli.engine.classifier import head_content
     from fslcli.engine.copies import find_copies
@@ -47,11 +54,7 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
         run.workspace.input_of(features, "backbone", BackboneFile),
     )
     names, hashes = features.read_names("novel/paths"), features.read_names("novel/hashes")
-    if "novel/thumbnails" in features.shapes:
-        thumbnails = features.map("novel/thumbnails")
-    else:  # A labels file from 1.0.0 leads to features without them, but with their images.
-        thumbnails = images_of(run.workspace, support).stored
-    copies = find_copies(thumbnails, support.labels, hashes)
+    copies = find_copies(_thumbnails(run, features), support.labels, hashes)
     learner, tasks = load_learner(run, features, config)
     validation = CrossValidation(
         learner, tasks, copies.originals, labels.read_teachers if labels else None
