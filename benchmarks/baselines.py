@@ -11,6 +11,7 @@ import io
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ class PreprocessedPtMap(PTMAP):
 
 PEERS = {
     "protonet": PrototypicalNetworks,
-    "ptmap": PreprocessedPtMap,
+    "ptmap": partial(PreprocessedPtMap, fine_tuning_steps=20),  # As published, and as in ours.
     "bdcspn": BDCSPN,
     "laplacianshot": LaplacianShot,
 }

@@ -205,7 +205,7 @@ def as_latex(table: PaperTable) -> str:
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}[ht]",
         r"\centering\small",
-        rf"\caption{{{text.latex(table.caption)}}}",
+        rf"\caption{{{text.latex(table.caption)}}}\smallskip",
         rf"\begin{{tabular}}{{{'l' * len(table.row_headers)}{'c' * len(table.columns)}}}",
         r"\toprule",
         row([""] * len(table.row_headers) + groups),
