@@ -42,8 +42,8 @@ def measure(folder: Path, shot: int) -> dict[str, list]:
     for _ in range(DRAWS):
         support = np.concatenate(
             [
-                random.choice(np.flatnonzero(labels == each), shot, replace=False)
-                for each in np.unique(labels)
+                random.choice(np.flatnonzero(labels == label), shot, replace=False)
+                for label in np.unique(labels)
             ]
         )
         query = np.setdiff1d(np.arange(len(labels)), support)
@@ -96,7 +96,7 @@ def main() -> None:
             scores = measure(folder, shot)
             gain, mean = (
                 estimate(np.subtract(scores["auto"], scores["baseline"])),
-                {key: np.mean(each) for key, each in scores.items()},
+                {key: np.mean(values) for key, values in scores.items()},
             )
             gains.append(gain.mean)
             stated = f"{mean['stated']:.1f}" if "stated" in mean else "-"

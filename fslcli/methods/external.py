@@ -155,16 +155,19 @@ def _code_hash(code: Any) -> str:
     import joblib
 
     definition = code if inspect.isclass(code) or inspect.isfunction(code) else type(code)
-    module, parts = sys.modules[definition.__module__], [definition.__qualname__]
-    if definition.__module__ == "__main__" or "<locals>" in definition.__qualname__:
+    module, parts = sys.modules.get(definition.__module__), [definition.__qualname__]
+    if not module or module.__name__ == "__main__" or "<locals>" in definition.__qualname__:
         import cloudpickle
 
         # A notebook has no file, and a local function's result depends on what it encloses.
         parts.append(hashlib.sha256(cloudpickle.dumps(code)).hexdigest())
     elif definition is not code:
         parts.append(joblib.hash(code))
-    parts.append(str(getattr(sys.modules[module.__name__.partition(".")[0]], "__version__", "")))
-    parts += sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in _source_files(module))
+    if module:
+        package = sys.modules[module.__name__.partition(".")[0]]
+        parts.append(str(getattr(package, "__version__", "")))
+        files = _source_files(module)
+        parts += sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
