@@ -93,7 +93,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
-        # typer ends quietly on Ctrl-C, with 130, and on a closed pipe, with 1.
+        # typer exits with 130 on Ctrl-C, and with 1 on a closed pipe.
         app(prog_name="fsl")
     except Exception as error:
         if (message := _explain(error)) is None:

@@ -1,9 +1,12 @@
 """What every command does beyond typer's defaults."""
 
+import sys
 from collections import Counter
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup, TyperOption
+
+RESUMABLE = ("pretrain", "extract-features", "pseudolabel", "adapt", "benchmark")
 
 
 def _without_bool_labels(parameters: list[Any]) -> list[Any]:
@@ -22,6 +25,14 @@ class Group(TyperGroup):
 class Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_bool_labels(super().get_params(ctx))
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            if self.name in RESUMABLE:
+                print("Stopped. Finished work is kept for the same command.", file=sys.stderr)
+            raise
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse a flag that takes one value and is given twice. typer would keep only the last."""

@@ -30,6 +30,15 @@ CATALOG = {
     "omniglot": Known(("omniglot",), (82_240, 13_760, 33_840)),
 }
 EMBEDDED = ("glyphs", "digits")
+EXPECTED_FILES = {
+    "cifar-fs": "cifar-100-python/, CIFAR_FS_{train,val,test}.pickle, or class folders",
+    "fc100": "cifar-100-python/, FC100_{train,val,test}.pickle, or class folders",
+    "mini": "images/ with {train,val,test}.csv, miniImageNet's pickles, or ImageNet's train/",
+    "tiered": "{train,val,test}_images_png.pkl with *_labels.pkl, or ImageNet's train/",
+    "cub": "images/, with a folder for each of the 200 classes",
+    "omniglot": "images_background/ and images_evaluation/",
+}
+"""The usual layouts, for messages. docs/data.md lists all."""
 
 
 def plain(name: str) -> str:

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fslcli.data.catalog import CATALOG, EMBEDDED, identify
+from fslcli.data.catalog import CATALOG, EMBEDDED, EXPECTED_FILES, identify
 from fslcli.data.download import DOWNLOADS, fetch
 from fslcli.data.items import Item, Layout
 from fslcli.data.layouts import recognise, signature
@@ -199,7 +199,10 @@ def _download(workspace: Workspace, dataset: Dataset, reason: str) -> Path:
         print(f"Download {dataset.name} ({offer})? [y/N] ", end="", file=sys.stderr, flush=True)
         agreed = sys.stdin.readline().strip().lower() in ("y", "yes")
     if not agreed:
-        raise MissingData(f"{reason} Give their folder with --data, or add --download ({offer}).")
+        raise MissingData(
+            f"{reason} Give their folder with --data, or add --download ({offer}).\n"
+            f"The folder should hold {EXPECTED_FILES[dataset.name]}."
+        )
     folder = workspace.downloads / digest(source.urls)[:8]
     with workspace.lock(digest(source.urls)):
         if not (folder / ".complete").exists():

@@ -62,7 +62,7 @@ def server(tmp_path, monkeypatch):
 
 
 def test_nothing_is_fetched_without_consent(server, fsl):
-    fsl("pretrain", "--dataset", "mini").refused("--download", "1 kB", "test terms")
+    fsl("pretrain", "--dataset", "mini").refused("--download", "1 kB", "test terms", ".csv")
     assert server.requests == []
 
 
