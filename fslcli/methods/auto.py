@@ -266,6 +266,11 @@ def _lower_scatter(features: ScaledFeatures, columns: Tensor) -> Tensor:
     return scatter
 
 
+def _leverages(factor: Tensor, residuals: Tensor) -> Tensor:
+    """r^T (L L^T)^-1 r for each residual r, where L is `factor`."""
+    return torch.linalg.solve_triangular(factor, residuals.T, upper=False).square_().sum(1)
+
+
 def _average_by_scatter(
     features: ScaledFeatures, task: Task, candidates: Candidates, factors: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -290,19 +295,13 @@ def _average_by_scatter(
         mixed_scatter = scatter[among_used[:, None], among_used]
         mixed_scatter.mul_(mixture).mul_(mixture[:, None])
         rho = settings.rho(mixed_scatter.trace(), len(task.classes), task.ways)
-        factor, means = (
-            discriminant.factorise(mixed_scatter[None], rho),
-            features.means[:, columns] * mixture,
-        )
+        factor = discriminant.factorise(mixed_scatter[None], rho)
+        del mixed_scatter  # This and the factor can each take 170 MB.
+        means = features.means[:, columns] * mixture
         whitened, noise = rho * discriminant.solve(factor, means.T).mT, None
         if is_uneven(task.classes):
-            residuals, classes = (
-                features.residuals(sample)[:, columns] * mixture,
-                features.classes[sample],
-            )
-            leverages = (
-                torch.linalg.solve_triangular(factor, residuals.T, upper=False).square().sum(1)
-            )
+            classes = features.classes[sample]
+            leverages = _leverages(factor, features.residuals(sample)[:, columns].mul_(mixture))
             errors = discriminant.left_out_errors(leverages, features.sizes[classes], rho)
             noise = noise_of_means(errors, classes, features.sizes)
         mixing, biases = discriminant.combine(
@@ -310,5 +309,5 @@ def _average_by_scatter(
         )
         weight[:, columns] += factors[index] * (mixing @ whitened)[0] * mixture
         bias += factors[index] * biases[0]
-        del mixed_scatter, factor  # Each can take 170 MB, and the next candidate needs as much.
+        del factor, whitened, means
     return weight, bias
