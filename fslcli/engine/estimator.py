@@ -32,10 +32,9 @@ class FittedEstimators:
         for answer in answers:
             if answer.shape != features.shape[1:2] or not np.isin(answer, range(self.ways)).all():
                 raise UserError(
-                    f"{type(self.estimators[0]).__name__}.predict(X) should return one "
-                    "of the labels "
-                    f"0 to {self.ways - 1} for each row of X. It returned {answer.dtype} of the "
-                    f"shape {answer.shape}."
+                    f"{type(self.estimators[0]).__name__}.predict(X) should return one of the "
+                    f"labels 0 to {self.ways - 1} for each row of X. It returned {answer.dtype} of "
+                    f"the shape {answer.shape}."
                 )
         return torch.eye(self.ways)[np.array(answers).astype(int)]
 
@@ -76,10 +75,9 @@ class InductivePredictor:
         among_others = self.predictor.scores(others)[:, :kept]
         if not torch.allclose(among_others, scores[:, :kept], rtol=1e-3, atol=1e-4, equal_nan=True):
             raise UserError(
-                f"{self.name}'s answer for a query changes with the other queries, or by "
-                "chance. If it "
-                "uses them on purpose, give it the attribute `transductive = True`, and tables "
-                "will say so."
+                f"{self.name}'s answer for a query changes with the other queries, or by chance. "
+                "If it uses them on purpose, give it the attribute `transductive = True`, and "
+                "tables will say so."
             )
         return scores
 

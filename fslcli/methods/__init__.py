@@ -78,22 +78,28 @@ def find_method(wanted: Any) -> NamedMethod:
     if isinstance(wanted, NamedMethod):
         return wanted
     if isinstance(wanted, str) and ":" not in wanted:
-        try:
-            name = canonical_name(wanted)
-            return NamedMethod(name, METHODS[name])
-        except UserError:
-            from importlib.metadata import entry_points
-
-            if not (registered := entry_points(group=ENTRY_POINTS, name=wanted)):
-                raise
+        return _registered_method(wanted)
     from fslcli.methods import external
 
-    if isinstance(wanted, str) and ":" not in wanted:
-        return NamedMethod(wanted, external.method_from(registered[wanted].load())[1])
-    name, method = external.method_from(
-        external.import_object(wanted) if isinstance(wanted, str) else wanted
-    )
     if isinstance(wanted, str):
         name = wanted.rpartition(":")[2]
+        _, method = external.method_from(external.import_object(wanted))
+    else:
+        name, method = external.method_from(wanted)
     # Tables and plots take a built-in method's name for that method.
     return NamedMethod(f"{name} (own)" if name in METHODS else name, method)
+
+
+def _registered_method(wanted: str) -> NamedMethod:
+    """A built-in method, or else one that a package registers under this name."""
+    try:
+        name = canonical_name(wanted)
+        return NamedMethod(name, METHODS[name])
+    except UserError:
+        from importlib.metadata import entry_points
+
+        if not (registered := entry_points(group=ENTRY_POINTS, name=wanted)):
+            raise
+    from fslcli.methods import external
+
+    return NamedMethod(wanted, external.method_from(registered[wanted].load())[1])

@@ -214,9 +214,7 @@ def _fit_kernels(
     noise = None
     if is_uneven(labels):
         identity = torch.eye(len(labels), device=kernels.device)
-        inverse_diagonal = (
-            torch.linalg.solve_triangular(factor, identity, upper=False).square().sum(1)
-        )
+        inverse_diagonal = _leverages(factor, identity)
         errors = discriminant.left_out_errors(
             1 - rho[:, None] * inverse_diagonal, sizes[classes], rho
         )

@@ -77,8 +77,7 @@ def method_from(code: Any) -> tuple[str, Method]:
     else:
         raise UserError(
             f"{_name_of(code)} is not a method. Give a class or object with fit(X, y) and "
-            "predict(X), "
-            "a function fit(task, settings), or a fslcli.engine.method.Method."
+            "predict(X), a function fit(task, settings), or a fslcli.engine.method.Method."
         )
     return _name_of(code), _checked(method, code)
 

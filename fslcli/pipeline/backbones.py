@@ -1,6 +1,5 @@
 """Backbone files: pretrained here, or taken from timm."""
 
-import hashlib
 import shutil
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import Field
 
+from fslcli.data.photos import content_hash
 from fslcli.errors import UserError
 from fslcli.pipeline.images import Dataset, images_for
 from fslcli.pipeline.run import Run
@@ -49,8 +49,7 @@ def source_identity(name: str) -> str:
         raise UserError(f"{name}: {folder} is not a folder with timm's config.json in it.")
     for path in folder.iterdir():
         if path.is_file() and (path.name == "config.json" or path.suffix in WEIGHT_SUFFIXES):
-            with path.open("rb") as file:
-                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+            hashes[path.name] = content_hash(path)
     return f"local-dir:{digest(hashes)}"
 
 

@@ -30,6 +30,10 @@ class Cell:
     candidates: list[dict[str, Any]]
     """The values that --tune chooses among. It is empty if nothing is tuned."""
 
+    @property
+    def name(self) -> str:
+        return self.entry.label or self.method.name
+
 
 def rows_of(suite: PathLike | None, methods: list[Any]) -> tuple[Suite, list[NamedMethod]]:
     """The suite that was named, or one with a row for each method; and each row's method."""

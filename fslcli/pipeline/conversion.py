@@ -23,6 +23,14 @@ from fslcli.store.writing import Arrays, Content
 MAX_CLASSES = 100_000
 
 
+def decoding_for(paths: list[str], pixel_range: ValueRange | None) -> Decoding:
+    """Unless the user chose a range, this reads all images that have over 8 bits."""
+    notes: list[str] = []
+    decoding = Decoding(pixel_range=pixel_range or range_of_set(paths, notes))
+    print_notes(notes)
+    return decoding
+
+
 @dataclass(frozen=True)
 class Conversion:
     name: str
@@ -62,11 +70,8 @@ class Conversion:
     def _decoding(self, items: Iterable[Item]) -> Decoding | None:
         if self.is_catalogued:
             return None
-        notes: list[str] = []
         paths = [str(item.picture) for item in items] if isinstance(items, list) else []
-        decoding = Decoding(pixel_range=self.pixel_range or range_of_set(paths, notes))
-        print_notes(notes)
-        return decoding
+        return decoding_for(paths, self.pixel_range)
 
     def _decode(
         self, store: ChunkStore, converter: Converter, items: Iterable[Item], total: int | None

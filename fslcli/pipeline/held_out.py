@@ -25,11 +25,14 @@ def report_held_out(
     run: Run, file: ClassifierFile, features: FeaturesFile, held_out: list[LabelledImage]
 ) -> None:
     """Print each part's accuracy. The lines are cached, so that a repeat loads no network."""
+    if not held_out:
+        return
     classifier = FileClassifier(file, run)
+    support_hashes = set(features.read_names("novel/hashes"))
     for part in dict.fromkeys(image.part for image in held_out):
         members = [image for image in held_out if image.part == part]
         print_notes([f"Testing on the part {part}: {counted(len(members), 'image')}"])
-        images, hashes = unseen_images(members, set(features.read_names("novel/hashes")))
+        images, hashes = unseen_images(members, support_hashes)
         images = with_matched_labels(images, classifier.classes) if images else []
         if {image.label for image in images}.isdisjoint(classifier.classes):
             continue

@@ -70,13 +70,9 @@ class SupportSet:
         return cls(as_text(source.resolve().stem), photos, pool, held_out, settings.value_range)
 
     def decoding(self) -> Decoding:
-        """Unless the user chose a range, this reads all images that have over 8 bits."""
-        from fslcli.data.deep import range_of_set
+        from fslcli.pipeline.conversion import decoding_for
 
-        notes: list[str] = []
-        decoding = Decoding(pixel_range=self.pixel_range or range_of_set(self.photos.paths, notes))
-        print_notes(notes)
-        return decoding
+        return decoding_for(self.photos.paths, self.pixel_range)
 
     @property
     def splits(self) -> dict[str, Photos]:

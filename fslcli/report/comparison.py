@@ -113,6 +113,12 @@ def _labelled(rows: list[Row]) -> list[Row]:
     return labelled
 
 
+def _paired_gains(one: Outcome, other: Outcome) -> np.ndarray:
+    """By how much `one` beats `other` in each of the episodes that both have."""
+    count = min(one.row.episodes, other.row.episodes)
+    return np.asarray(one.accuracies[:count] - other.accuracies[:count])
+
+
 def _with_best_marked(rows: list[Row], outcomes: list[Outcome]) -> list[Row]:
     def group_of(row: Row) -> tuple[object, ...]:
         return row.dataset, row.split, row.way, row.shot, row.transductive
@@ -125,8 +131,7 @@ def _with_best_marked(rows: list[Row], outcomes: list[Outcome]) -> list[Row]:
     for row, outcome in zip(rows, outcomes, strict=True):
         leader = leaders[group_of(row)]
         if outcome.series == leader.series:
-            count = min(row.episodes, leader.row.episodes)
-            p = estimate(leader.accuracies[:count] - outcome.accuracies[:count]).p
+            p = estimate(_paired_gains(leader, outcome)).p
         else:
             p = unpaired_p(leader.accuracies, outcome.accuracies)
         marked.append(replace(row, best=p is None or p >= SIGNIFICANCE))
@@ -174,10 +179,8 @@ def compare(
             )
         for first, second in pairs:
             baseline, row = rows[first], rows[second]
-            count = min(baseline.episodes, row.episodes)
-            gain = estimate(
-                outcomes[second].accuracies[:count] - outcomes[first].accuracies[:count]
-            )
+            gains = _paired_gains(outcomes[second], outcomes[first])
+            gain, count = estimate(gains), len(gains)
             differences.append(
                 Difference(
                     name(row, baseline),
@@ -204,8 +207,7 @@ def compare(
     ]
     notes += [
         f"Not all {way}-way {shot}-shot rows on {dataset} are paired: they come from "
-        "different episodes. "
-        "Use the same images, --seed, --queries and --split for all."
+        "different episodes. Use the same images, --seed, --queries and --split for all."
         for dataset, way, shot in dict.fromkeys(shapes)
         if shapes.count((dataset, way, shot)) > 1
     ]

@@ -154,7 +154,7 @@ def show_config(run: Run, flags: list[InputFlags], rows: RowFlags) -> str:
     plan, sections = _plan(run, flags, rows, for_config=True), []
     for inputs in plan.inputs:
         for cell in plan.cells:
-            heading = f"## {cell.entry.label or cell.method.name}\n"
+            heading = f"## {cell.name}\n"
             if cell.candidates:
                 heading += f"## --tune will choose {', '.join(cell.candidates[0])}.\n"
             sections.append(heading + plan.config(inputs, cell).to_toml())
@@ -219,13 +219,10 @@ def _run_cell(
     results = results_for(inputs.run, features, plan.config(inputs, cell, best), inputs.labels)
     label = ""  # `compare` then names the row after whatever tells it from the others.
     if cell.entry.label or best:
-        label = (
-            f"{cell.entry.label or cell.method.name} {_assignments(cell.grid_point | best)}".strip()
-        )
+        label = f"{cell.name} {_assignments(cell.grid_point | best)}".strip()
     outcome = outcome_of(inputs.run.workspace, results, label)
     if best:
-        name = cell.entry.label or cell.method.name
-        untuned = f"{name} (tuned) {_assignments(cell.grid_point)}".strip()
+        untuned = f"{cell.name} (tuned) {_assignments(cell.grid_point)}".strip()
         outcome = replace(outcome, row=replace(outcome.row, untuned_label=untuned))
     return with_published(inputs.run, outcome, results, features, plan.suite, cell.entry)
 
@@ -248,8 +245,7 @@ def _tune(
     best, episode = cell.candidates[scores.index(max(scores))], config.settings.episode
     notes.append(
         f"{cell.method.name}, {episode.way}-way {episode.shot}-shot: {_assignments(best)} was "
-        "the best of "
-        f"{len(scores)} on the validation classes ({max(scores):.2f}%; the worst "
+        f"the best of {len(scores)} on the validation classes ({max(scores):.2f}%; the worst "
         f"{min(scores):.2f}%)."
     )
     return best
