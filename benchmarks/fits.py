@@ -24,7 +24,7 @@ from fslcli.models.pretrained import spec_for
 from fslcli.pipeline.inputs import DEFAULT_SUPPORT_BACKBONE
 from fslcli.runtime.device import choose_runtime
 from fslcli.runtime.memory import keep_freed_memory
-from fslcli.settings.methods import AutoSettings
+from fslcli.settings.auto import AutoSettings
 
 SIDE, PATCH, FRAME = 224, 14, (640, 360)
 FITS, SHOTS, DRAWS = ("crop", "squash", "pad", "oblong"), (1, 5), 40

@@ -16,9 +16,10 @@ from fslcli.pipeline.classifiers import classifier_for
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
 from fslcli.runtime.memory import keep_freed_memory
+from fslcli.settings.auto import AutoSettings
 from fslcli.settings.base import build
 from fslcli.settings.images import BackboneSpec
-from fslcli.settings.methods import AutoSettings, CrossValidationSettings
+from fslcli.settings.methods import CrossValidationSettings
 from fslcli.store.info import BackboneInfo, FeaturesInfo
 from fslcli.store.kinds import BackboneFile, FeaturesFile
 from fslcli.store.writing import Blocks, Content, in_group

@@ -6,12 +6,12 @@ from fslcli.engine.method import Method
 from fslcli.errors import UserError, unknown
 
 CODE, SETTINGS = "fslcli.methods", "fslcli.settings.methods"
-BASELINES = "fslcli.settings.baselines"
+BASELINES, PHOTOS = "fslcli.settings.baselines", "fslcli.settings.auto"
 
 # fmt: off
 METHODS = {
     "auto": Method(
-        f"{CODE}.auto:fit", f"{SETTINGS}:AutoSettings", {"layers"}, weighs_classes=True, revision=2
+        f"{CODE}.auto:fit", f"{PHOTOS}:AutoSettings", {"layers"}, weighs_classes=True, revision=2
     ),
     "ncm": Method(f"{CODE}.ncm:fit", f"{SETTINGS}:NcmSettings", {"base"}),
     "logistic": Method(f"{CODE}.logistic:fit", f"{SETTINGS}:LogisticSettings"),

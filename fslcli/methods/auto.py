@@ -16,7 +16,7 @@ from fslcli.engine.head import LinearHead, Transform
 from fslcli.engine.size_bias import is_uneven, noise_of_means
 from fslcli.engine.split import LayerGroups
 from fslcli.engine.task import Task
-from fslcli.settings.methods import AutoSettings
+from fslcli.settings.auto import AutoSettings
 from fslcli.solvers import discriminant
 
 FOLDS, MAX_COMPARED_IMAGES, MAX_COMPARED_CLASSES = 5, 400, 50

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fslcli.engine.task import Task
 from fslcli.methods import auto
-from fslcli.settings.methods import AutoSettings
+from fslcli.settings.auto import AutoSettings
 from tests.synthetic import make_task
 
 

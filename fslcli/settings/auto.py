@@ -1,0 +1,37 @@
+"""Settings of the methods for a user's own photos."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat
+
+from fslcli.settings.base import Several, setting
+from fslcli.settings.methods import Context, MethodSettings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class AutoSettings(MethodSettings):
+    middle_layers: bool = setting(
+        True, "Try summaries of the backbone's middle layers beside its usual features."
+    )
+    shares: Several[Share] = setting(
+        (0.4, 0.8),
+        "The shares of the features' variance to try giving to middle layers.",
+        min_length=1,
+    )
+    ridge: float = setting(0.3, "The penalty of the ridge regression that is tried.", gt=0)
+    shrinkages: Several[PositiveFloat] = setting(
+        (0.03, 0.5), "The shrinkages of the discriminants that are tried."
+    )
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return {"middle_layers": context.has_images}
+
+    @property
+    def uses_middle_layers(self) -> bool:
+        return self.middle_layers
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        values, work = super().cost(dimension)
+        return values, max(work, 2**28)  # Candidates are compared one episode at a time.
