@@ -2,11 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat
-
-from fslcli.settings.base import Settings, Several, group, setting
+from fslcli.settings.base import Settings, group, setting
 from fslcli.settings.episodes import EpisodeSettings
 from fslcli.settings.images import Augmentation, published_augmentation
 
@@ -84,36 +82,6 @@ class CrossValidationSettings(Settings):
         ge=0,
         le=100,
     )
-
-
-Share = Annotated[float, Field(ge=0, le=1)]
-
-
-class AutoSettings(MethodSettings):
-    middle_layers: bool = setting(
-        True, "Try summaries of the backbone's middle layers beside its usual features."
-    )
-    shares: Several[Share] = setting(
-        (0.4, 0.8),
-        "The shares of the features' variance to try giving to middle layers.",
-        min_length=1,
-    )
-    ridge: float = setting(0.3, "The penalty of the ridge regression that is tried.", gt=0)
-    shrinkages: Several[PositiveFloat] = setting(
-        (0.03, 0.5), "The shrinkages of the discriminants that are tried."
-    )
-
-    @classmethod
-    def defaults(cls, context: Context) -> dict[str, Any]:
-        return {"middle_layers": context.has_images}
-
-    @property
-    def uses_middle_layers(self) -> bool:
-        return self.middle_layers
-
-    def cost(self, dimension: int) -> tuple[int, int]:
-        values, work = super().cost(dimension)
-        return values, max(work, 2**28)  # Candidates are compared one episode at a time.
 
 
 class NcmSettings(MethodSettings):

@@ -24,7 +24,8 @@ from fslcli.models.resnet12 import ResNet12
 from tests.conftest import quick, write_classes
 
 ARRAYS = Path(__file__).with_name("arrays.npz")
-CASES = {name: (name, {}) for name in METHODS} | {
+# These two cannot run without a text tower, which the tiny backbone here lacks.
+CASES = {name: (name, {}) for name in METHODS if name not in ("tip-adapter", "gda")} | {
     "auto-usual-features": ("auto", {"middle_layers": False}),
     "firth-mlp": ("firth", {"lp.head": "mlp"}),
     "lpftfb-calibrate": ("lpftfb", {"calibrate": True}),
