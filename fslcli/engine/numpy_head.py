@@ -1,0 +1,72 @@
+"""A finished classifier's head in NumPy, so that predicting needs no torch.
+
+`LinearHead` and `rejection.familiarity` do the same in torch, for fitting and for the ONNX export.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fslcli.errors import UserError
+
+
+class Outputs(NamedTuple):
+    probabilities: np.ndarray
+    """float32 [image, class]"""
+    familiarity: np.ndarray
+    """float32 [image]: the score that a threshold rejects an image by."""
+    features: np.ndarray
+    """float32 [image, feature]: the backbone's usual features, without middle layers."""
+
+
+def _l2_normalize(vector: np.ndarray) -> np.ndarray:
+    return vector / max(np.linalg.norm(vector), np.float32(1e-12))
+
+
+@dataclass(frozen=True)
+class NumpyHead:
+    arrays: Mapping[str, np.ndarray]
+    """Those of `classifier.head_content`."""
+    power: float
+    normalise: bool
+    blocks: tuple[int, ...]
+
+    def __call__(self, features: np.ndarray) -> Outputs:
+        """One image at a time, since a matrix product rounds differently for each batch size."""
+        probabilities = np.stack([self._probabilities(vector) for vector in features])
+        if not np.isfinite(probabilities).all():
+            raise UserError(
+                "The classifier gave probabilities that are NaN. Try --precision float32."
+            )
+        usual = features[:, : self.arrays["prototypes"].shape[1]]
+        familiarity = np.array([self._familiarity(vector) for vector in usual], np.float32)
+        return Outputs(probabilities, familiarity, usual.copy())
+
+    def _transform(self, vector: np.ndarray) -> np.ndarray:
+        if "centre" in self.arrays:
+            vector = vector - self.arrays["centre"].reshape(-1)
+        if self.power != 1:
+            vector = np.abs(vector) ** self.power * np.sign(vector)
+        if self.blocks:
+            blocks = np.split(vector, np.cumsum(self.blocks)[:-1])
+            return np.concatenate([_l2_normalize(block) for block in blocks])
+        return _l2_normalize(vector) if self.normalise else vector
+
+    def _probabilities(self, vector: np.ndarray) -> np.ndarray:
+        vector = self._transform(vector)
+        if "hidden" in self.arrays:
+            vector = _l2_normalize(np.maximum(self.arrays["hidden"] @ vector, 0))
+        logits = self.arrays["weight"] @ vector + self.arrays["bias"]
+        exponentials = np.exp(logits - logits.max())
+        return exponentials / exponentials.sum()
+
+    def _familiarity(self, vector: np.ndarray) -> float:
+        direction = _l2_normalize(vector)
+        cosine = (self.arrays["prototypes"] @ direction).max()
+        if "noise" in self.arrays:
+            noise_cosine = (self.arrays["noise"] @ direction).max()
+            if 2 * (1 - noise_cosine) < 1 - cosine:
+                return -1.0
+        return float(cosine)
