@@ -24,8 +24,8 @@ from fslcli.models.resnet12 import ResNet12
 from tests.conftest import quick, write_classes
 
 ARRAYS = Path(__file__).with_name("arrays.npz")
-# These two cannot run without a text tower, which the tiny backbone here lacks.
-CASES = {name: (name, {}) for name in METHODS if name not in ("tip-adapter", "gda")} | {
+# A method that scores class names needs a text tower, which the tiny backbone here lacks.
+CASES = {name: (name, {}) for name in METHODS if "names" not in METHODS[name].needs} | {
     "auto-usual-features": ("auto", {"middle_layers": False}),
     "firth-mlp": ("firth", {"lp.head": "mlp"}),
     "lpftfb-calibrate": ("lpftfb", {"calibrate": True}),
