@@ -49,6 +49,12 @@ class Recipe(nn.Module):
     def phase(settings: Any, epoch: int) -> Phase:
         return Phase(0, "batch")
 
+    def batch_rows(
+        self, labels: np.ndarray, steps: int, batch: int, random: np.random.Generator
+    ) -> np.ndarray:
+        """An epoch's base rows [step, image]. Each of n processes takes every nth image."""
+        return random.permutation(len(labels))[: steps * batch].reshape(steps, batch)
+
     def variant(self, phase: int, random: np.random.Generator) -> int:
         """A choice that changes the step's operations, so that it must be made on the host."""
         return 0

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fslcli.settings.base import Settings, group, setting
 from fslcli.settings.episodes import EpisodeSettings
@@ -53,6 +53,8 @@ def frozen_setting() -> Any:
 
 class MethodSettings(Settings):
     episode: EpisodeSettings = group(EpisodeSettings)
+    default_preset: ClassVar[str] = "paper"
+    """The preset for a data set's episodes, where the user names none."""
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
