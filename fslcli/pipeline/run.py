@@ -70,6 +70,11 @@ class Run:
         return replace(self, output=None, force=False)
 
     @property
+    def dry(self) -> "Run":
+        """The run that only looks files up. It raises `NotCached` for the first that is missing."""
+        return replace(self, workspace=Workspace(self.workspace.root, is_dry=True), output=None)
+
+    @property
     def arithmetic(self) -> tuple[str, str]:
         """Device and precision as they were asked for, which is how they enter a file's key."""
         return self.device.partition(":")[0], self.precision

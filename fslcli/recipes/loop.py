@@ -69,6 +69,8 @@ class Training:
         self.epochs = settings.epochs * (settings.distill.generations + 1)
         self.epoch = self.step = 0
         self.curve: list[dict[str, float]] = []
+        self.seconds = 0.0
+        """The time spent so far, in all sittings. The caller counts it, and checkpoints keep it."""
         self.images_per_generation = self.images_before(settings.epochs)
         self._start_generation(0, None)
 
@@ -233,13 +235,13 @@ class Training:
         self.load_state_dict(torch.load(path, "cpu", weights_only=True))
 
     def state_dict(self) -> dict[str, Any]:
-        position = {
-            name: getattr(self, name) for name in ("epoch", "step", "curve", "generation", "phase")
-        }
+        names = "epoch", "step", "curve", "generation", "phase", "seconds"
+        position = {name: getattr(self, name) for name in names}
         return position | {"tensors": self._tensors(), "descent": self.train_step.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.epoch, self.step, self.curve = saved["epoch"], saved["step"], saved["curve"]
+        self.seconds = saved.get("seconds", 0.0)  # Checkpoints of 1.0.0 have none.
         if saved["generation"]:
             self._start_generation(saved["generation"], self.pretrain_loss.recipe)
         self._start_phase(saved["phase"])

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Unpack
 
-from fslcli.pipeline.backbones import pretrained_backbone
 from fslcli.pipeline.images import Dataset
+from fslcli.pipeline.pretraining import pretrained_backbone
 from fslcli.pipeline.run import PathLike, Run, RunOptions
 from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.pretraining import PretrainSettings, resolve_pretraining

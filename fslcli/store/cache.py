@@ -15,6 +15,7 @@ from fslcli.store import writing
 from fslcli.store.atomic import replacing
 from fslcli.store.file import File, digest
 from fslcli.store.kinds import FileT
+from fslcli.store.timesheet import open_timesheet
 from fslcli.store.workspace import Workspace
 from fslcli.store.writing import Content
 
@@ -44,10 +45,23 @@ class Entry(Generic[FileT]):
         return digest(self.series, self.settings.get("episode.count"))
 
 
+class NotCached(Exception):
+    """What a dry workspace raises where another would start to make a file."""
+
+    def __init__(self, entry: Entry[Any]) -> None:
+        super().__init__(entry.label)
+        self.entry = entry
+
+
 def get_or_make(
     workspace: Workspace, entry: Entry[FileT], make: Make, force: bool = False
 ) -> FileT:
-    scratch, path = workspace.scratch(entry.series), None
+    if workspace.is_dry:
+        if force or not (cached := find(workspace, entry)):
+            raise NotCached(entry)
+        return entry.file_class(cached)
+
+    scratch, path, earlier_seconds = workspace.scratch(entry.series), None, 0.0
     with ExitStack() as stack:
         if distributed.is_main() and (force or not (path := find(workspace, entry))):
             stack.enter_context(workspace.lock(entry.series))
@@ -57,11 +71,14 @@ def get_or_make(
                 path = find(workspace, entry)  # Whoever held the lock may have made it.
             if not path:
                 scratch.mkdir(parents=True, exist_ok=True)
+                earlier_seconds = open_timesheet(scratch)
+                earlier_seconds += 0 if force else _adopted_seconds(workspace, entry)
         if not (path := distributed.broadcast(path)):
             start = time.monotonic()
             content = make(scratch)
             if distributed.is_main() and content:
-                provenance = {**content.provenance, "seconds": round(time.monotonic() - start, 3)}
+                seconds = earlier_seconds + time.monotonic() - start
+                provenance = {"seconds": round(seconds, 3), **content.provenance}
                 path = _store(workspace, entry, replace(content, provenance=provenance), scratch)
             path = distributed.broadcast(path)
     assert path
@@ -78,6 +95,23 @@ def find(workspace: Workspace, entry: Entry[FileT]) -> Path | None:
         if (entry.label_by_content or file.key == entry.key) and file.intact:
             return path
     return None
+
+
+def longest_in_series(workspace: Workspace, entry: Entry[FileT]) -> FileT | None:
+    """Of the finished files that differ only in their number of episodes, the one with the most."""
+    if "episode.count" not in entry.settings:
+        return None
+    files = workspace.files(entry.file_class)
+    same_series = [file for file in files if file.series == entry.series and file.intact]
+    return max(same_series, key=lambda file: file.settings["episode.count"], default=None)
+
+
+def _adopted_seconds(workspace: Workspace, entry: Entry[FileT]) -> float:
+    """What the episodes cost that the entry takes over from a run of another length."""
+    if not (earlier := longest_in_series(workspace, entry)):
+        return 0.0
+    share = min(1.0, entry.settings["episode.count"] / earlier.settings["episode.count"])
+    return float(share * earlier.provenance.get("seconds", 0))
 
 
 def _pointer(workspace: Workspace, entry: Entry[FileT]) -> Path:

@@ -29,7 +29,9 @@ def readable_files(paths: Iterable[Path], file_class: type[AnyFileT]) -> Iterato
 
 
 class Workspace:
-    def __init__(self, root: str | Path | None = None) -> None:
+    def __init__(self, root: str | Path | None = None, is_dry: bool = False) -> None:
+        """A dry workspace makes no file. Asking it for one that it lacks raises `NotCached`."""
+        self.is_dry = is_dry
         root = root or os.environ.get("FSL_WORKSPACE") or "fsl-workspace"
         self.root = Path(root).expanduser().absolute()
         self.unfinished = self.root / ".unfinished"
