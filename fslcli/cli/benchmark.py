@@ -77,7 +77,7 @@ def command(
     episodes: o.Episodes = None,
     split: o.Split = None,
     seed: o.Seed = None,
-    preset: o.Preset = "paper",
+    preset: o.MethodPreset = None,
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,

@@ -13,7 +13,9 @@ def command(
     backbone: Annotated[
         str | None, Option(help="resnet12, wrn28 or conv4.", show_default="the recipe's")
     ] = None,
-    recipe: Annotated[str | None, Option(help="ce, skd, ier or s2m2.", show_default="ce")] = None,
+    recipe: Annotated[
+        str | None, Option(help="ce, skd, ier, s2m2 or protonet.", show_default="ce")
+    ] = None,
     epochs: Annotated[
         int | None, Option(help="Passes over the base split.", show_default="the recipe's")
     ] = None,

@@ -163,8 +163,7 @@ class Training:
         # The steps still to take, and this process's share of each batch.
         share = np.s_[self.step :, distributed.rank() :: distributed.world_size()]
         random = rng.generator("batches")
-        order = random.permutation(len(self.images))[: steps * batch]
-        rows = order.reshape(steps, batch)[share].copy()
+        rows = recipe.batch_rows(self.labels, steps, batch, random)[share].copy()
         draws = random.random((steps, batch, DRAWS + recipe.draws), np.float32)[share].copy()
         variants = [recipe.variant(self.phase, random) for _ in range(steps)]
         seeds = random.integers(2**62, size=steps) + distributed.rank()

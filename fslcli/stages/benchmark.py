@@ -34,7 +34,7 @@ class RowFlags:
     shots: list[int]
     grid: Choices
     tune: Choices
-    preset: str
+    preset: str | None
     overrides: dict[str, Any]
 
     @property
@@ -47,7 +47,7 @@ class RowFlags:
 @dataclass(frozen=True)
 class Plan:
     suite: Suite
-    preset: str
+    preset: str | None
     finished: list[ResultsFile]
     inputs: list[Inputs]
     cells: list[Cell]
@@ -74,7 +74,7 @@ def benchmark(
     episodes: int | None = None,
     split: str | None = None,
     seed: int | None = None,
-    preset: str = "paper",
+    preset: str | None = None,
     settings: Overrides | None = None,
     against: str | None = None,
     format: str | None = None,
@@ -186,7 +186,7 @@ def _plan(run: Run, flags: list[InputFlags], rows: RowFlags, for_config: bool = 
     each_start = [replace(choice, paths=[path]) for choice in flags for path in starts] or flags
     plan = Plan(
         suite,
-        rows.preset,
+        rows.preset or ("paper" if rows.suite else None),
         finished,
         [
             start.find(run, required=not for_config, overrides=input_settings)
