@@ -45,8 +45,6 @@ def features_for(
     stored_spec, spec = BackboneFile(backbone).info.spec, backbone.info.spec
     if spec.fit != ("squash" if dataset.folder and not backbone.info.dataset else stored_spec.fit):
         caveats.append(f"fit={spec.fit}")
-    # The backbone's fingerprint covers only the preprocessing that is stored with it.
-    preprocessing = [] if spec == stored_spec else [f"fit={spec.fit} zoom={spec.zoom}"]
     if "base" in settings.splits:
         try:
             base = _base_images(run.workspace, backbone, images)
@@ -78,9 +76,8 @@ def features_for(
                 continue
             split_arrays, split_images, identities[split] = kept
             views = 1 if split == "base" else settings.views  # No base image is ever classified.
-            sources = backbone.fingerprint, file.fingerprint, identities[split], *preprocessing
-            split_keys[split] = digest(REVISIONS["features"], *sources, views, run.arithmetic)
-            features = _extracted_before(run, split, split_keys[split]) or extract_split(
+            split_keys[split] = split_key(run, backbone, file, identities[split], views)
+            features = extracted_before(run, split, split_keys[split]) or extract_split(
                 ChunkStore(scratch / split), extractor(), split_images, split, views
             )
             arrays |= in_group(split, split_arrays | {"features": features})
@@ -99,9 +96,22 @@ def features_for(
     # The images file does not tell a folder from the catalogued set that it is called like.
     other_name = [dataset.name] if dataset.name != images.info.dataset else []
     label = f"{images.info.dataset}-{backbone.info.title}"
-    extra = other_name + caveats + preprocessing + ([compared.fingerprint] if compared else [])
+    extra = other_name + caveats + _changed_preprocessing(backbone)
+    extra += [compared.fingerprint] if compared else []
     entry = run.entry(FeaturesFile, label, values_of(settings), inputs, extra or None)
     return run.get_or_make(entry, make)
+
+
+def _changed_preprocessing(backbone: BackboneFile) -> list[str]:
+    """The backbone's fingerprint covers only the preprocessing that is stored with it."""
+    spec = backbone.info.spec
+    return [] if spec == BackboneFile(backbone).info.spec else [f"fit={spec.fit} zoom={spec.zoom}"]
+
+
+def split_key(run: Run, backbone: BackboneFile, file: ImagesFile, identity: str, views: int) -> str:
+    """A hash of all that decides one split's features."""
+    sources = backbone.fingerprint, file.fingerprint, identity, *_changed_preprocessing(backbone)
+    return digest(REVISIONS["features"], *sources, views, run.arithmetic)
 
 
 def backbone_of(workspace: Workspace, features: FeaturesFile) -> BackboneFile:
@@ -209,12 +219,10 @@ def _kept_part(
     return arrays, SplitImages(stored, rows), digest(identity, mask.tolist())
 
 
-def _extracted_before(run: Run, split: str, split_key: str) -> Blocks | None:
+def extracted_before(run: Run, split: str, key: str) -> Blocks | None:
     """The same split from another file. All of a backbone's files share the base split."""
     files = run.workspace.files(FeaturesFile) if distributed.is_main() and not run.force else []
-    paths = (
-        file.path for file in files if file.info.split_keys.get(split) == split_key and file.intact
-    )
+    paths = (file.path for file in files if file.info.split_keys.get(split) == key and file.intact)
     path = distributed.broadcast(next(paths, None))
     return Blocks.of(File(path).map(f"{split}/features")) if path else None
 

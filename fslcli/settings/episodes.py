@@ -1,10 +1,14 @@
 """The shape of the episodes."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fslcli.settings.base import Settings, setting
 
 MAX_WAYS, MAX_SHOTS = 1000, 10_000
+OMITTED_WHEN_OFF = ("episode.varying",)
+"""Files and cache keys hold these settings only when they are on, so earlier files stay valid."""
+PADDING = -1
+"""Fills the end of an episode's stored rows and labels, where episodes vary in shape."""
 
 
 class EpisodeSettings(Settings):
@@ -22,6 +26,14 @@ class EpisodeSettings(Settings):
         "uneven); 0 for even.",
         ge=0,
     )
+
+    @property
+    def shape(self) -> str:
+        return f"{self.way}-way {self.shot}-shot"
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the episodes, apart from the labels and the number of episodes."""
+        return self.model_dump(exclude={"count"})
 
     @property
     def label(self) -> str:
