@@ -13,11 +13,13 @@ from fslcli.data.folders import counted
 from fslcli.data.items import Item, Layout
 from fslcli.data.splitting import assign_splits, misplaced_classes
 from fslcli.errors import UserError, short_list
+from fslcli.pipeline.image_paths import record_paths
 from fslcli.pipeline.notes import print_notes
 from fslcli.runtime.progress import progress
 from fslcli.settings.images import BackboneSpec, Decoding, ValueRange
 from fslcli.store.chunks import ChunkStore
 from fslcli.store.info import ImagesInfo
+from fslcli.store.workspace import Workspace
 from fslcli.store.writing import Arrays, Content
 
 MAX_CLASSES = 100_000
@@ -40,21 +42,44 @@ class Conversion:
     spec: BackboneSpec
     split_seed: int | None
     pixel_range: ValueRange | None
+    workspace: Workspace
 
     def run(self, store: ChunkStore, layout: Layout) -> Content:
         print_notes(layout.notes)
-        items, total = layout.items(), None
-        if isinstance(items, list):  # Check the classes before any image is decoded.
-            plain_name = self._unturned if layout.is_turned else str
-            wanted = self._assign({(item.split, plain_name(item.name)) for item in items})
-            items = [item for item in items if plain_name(item.name) in wanted]
-            total = len(items)
+        converter, items = self.converter_for(self.wanted_items(layout), layout)
+        self._decode(store, converter, items, len(items) if isinstance(items, list) else None)
+        return self._content(store, items, converter.turns)
+
+    def wanted_items(self, layout: Layout) -> Iterable[Item]:
+        """Where the items come as a list, this checks the classes before any image is decoded."""
+        items = layout.items()
+        if not isinstance(items, list):
+            return items
+        plain_name = self._unturned if layout.is_turned else str
+        wanted = self._assign({(item.split, plain_name(item.name)) for item in items})
+        return [item for item in items if plain_name(item.name) in wanted]
+
+    def converter_for(
+        self, items: Iterable[Item], layout: Layout
+    ) -> tuple[Converter, Iterable[Item]]:
+        """The converter that suits these items, and the items again."""
         decoding = self._decoding(items)
         side, items = stored_side(items, self.spec.side, decoding)
         turns = 4 if self._has_turns and not layout.is_turned else 1
-        converter = Converter(side, self.spec.side, self.spec.fit, decoding, turns)
-        self._decode(store, converter, items, total)
-        return self._content(store)
+        return Converter(side, self.spec.side, self.spec.fit, decoding, turns), items
+
+    def class_sizes(
+        self, found: Counter[tuple[str, str]], layout: Layout, turns: int
+    ) -> dict[str, Counter[str]]:
+        """By split, the classes that these counts of (stated split, class) will give."""
+        plain_name = self._unturned if layout.is_turned else str
+        assigned = self._assign({(split, plain_name(name)) for split, name in found})
+        sizes: dict[str, Counter[str]] = {}
+        for (_, name), count in found.items():
+            if split := assigned.get(plain_name(name)):
+                names = [f"{name}@{90 * turn}" for turn in range(turns)] if turns > 1 else [name]
+                sizes.setdefault(split, Counter()).update(dict.fromkeys(names, count))
+        return sizes
 
     @property
     def _has_turns(self) -> bool:
@@ -88,7 +113,7 @@ class Conversion:
                 store.save(rows, chunk)
                 end = rows.stop
 
-    def _content(self, store: ChunkStore) -> Content:
+    def _content(self, store: ChunkStore, items: Iterable[Item], turns: int) -> Content:
         stated, names, hashes = (
             store.read(array, store.end).tolist() for array in ("splits", "names", "hashes")
         )
@@ -101,6 +126,7 @@ class Conversion:
         duplicates = {} if self.is_catalogued else duplicate_rows(names, hashes, split_of)
         print_notes(_duplicate_notes(duplicates, names))
         splits = arrange(names, hashes, split_of, duplicates)
+        record_paths(self.workspace, self.root, items, turns, splits)
         arrays: Arrays = {}
         for split, part in splits.items():
             arrays[f"{split}/images"] = store.take("images", part.rows)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fslcli.data.catalog import CATALOG, EMBEDDED, EXPECTED_FILES, identify
 from fslcli.data.download import DOWNLOADS, fetch
@@ -19,12 +19,15 @@ from fslcli.runtime import distributed
 from fslcli.settings.images import BackboneSpec, InputSettings
 from fslcli.store import cache
 from fslcli.store.atomic import replacing
-from fslcli.store.cache import Entry
+from fslcli.store.cache import Entry, NotCached
 from fslcli.store.chunks import ChunkStore
 from fslcli.store.file import digest
 from fslcli.store.kinds import ImagesFile
 from fslcli.store.workspace import Workspace, readable_files
 from fslcli.store.writing import Content
+
+if TYPE_CHECKING:
+    from fslcli.pipeline.conversion import Conversion
 
 USER_SET_REVISION = 1
 """Raise it when a user's own files convert differently. They are then converted again, and if the
@@ -33,6 +36,18 @@ result is the same as before, everything that was made from it stays cached."""
 
 class MissingData(UserError):
     """Nothing says where a data set's files are."""
+
+
+class NotDownloaded(Exception):
+    """What a dry workspace raises where another would start a download."""
+
+
+class NotConverted(NotCached):
+    """What a dry workspace raises where another would start this conversion."""
+
+    def __init__(self, entry: Entry[ImagesFile], conversion: "Conversion", layout: Layout) -> None:
+        super().__init__(entry)
+        self.conversion, self.layout = conversion, layout
 
 
 @dataclass(frozen=True)
@@ -78,9 +93,16 @@ class Dataset:
 
 
 def images_for(
-    workspace: Workspace, dataset: Dataset, spec: BackboneSpec, split_seed: int | None = None
+    workspace: Workspace,
+    dataset: Dataset,
+    spec: BackboneSpec,
+    split_seed: int | None = None,
+    force: bool = False,
 ) -> ImagesFile:
-    """The data set at a backbone's input size. `split_seed` splits a folder that has no splits."""
+    """The data set at a backbone's input size.
+
+    `split_seed` splits a folder that has no splits. `force` converts the set again.
+    """
     dataset.require_exists()
     request: dict[str, Any] = {
         "dataset": dataset.name.removeprefix("./"),
@@ -102,20 +124,25 @@ def images_for(
     if converted:
         return ImagesFile(converted)
 
-    def make(scratch: Path) -> Content | None:
+    def conversion() -> "Conversion":
         from fslcli.pipeline.conversion import Conversion
 
         name, seed = request["dataset"], request["split_seed"]
         pixel_range = dataset.reading.value_range
-        conversion = Conversion(name, dataset.is_catalogued, root, spec, seed, pixel_range)
-        return conversion.run(ChunkStore(scratch), layout) if layout else None
+        return Conversion(name, dataset.is_catalogued, root, spec, seed, pixel_range, workspace)
+
+    def make(scratch: Path) -> Content | None:
+        return conversion().run(ChunkStore(scratch), layout) if layout else None
 
     def label(file: ImagesFile) -> str:
         return f"{file.info.dataset}-{file.side}px"
 
     series = digest("images", REVISIONS["images"], request, source_hash)
-    file = cache.get_or_make(workspace, Entry(ImagesFile, "", series, request, {}, label), make)
-    if root and dataset.is_catalogued:
+    entry = Entry(ImagesFile, "", series, request, {}, label)
+    if workspace.is_dry and layout and not cache.find(workspace, entry):
+        raise NotConverted(entry, conversion(), layout)
+    file = cache.get_or_make(workspace, entry, make, force)
+    if root and dataset.is_catalogued and not workspace.is_dry:
         memory.record(root, str(source_hash), spec, file)
     return file
 
@@ -195,7 +222,7 @@ class _SourceMemory:
 def _download(workspace: Workspace, dataset: Dataset, reason: str) -> Path:
     source, agreed = DOWNLOADS[dataset.name], dataset.download
     offer = f"{source.size}; {source.terms}"
-    if not agreed and sys.stdin.isatty() and sys.stderr.isatty():
+    if not (agreed or workspace.is_dry) and sys.stdin.isatty() and sys.stderr.isatty():
         print(f"Download {dataset.name} ({offer})? [y/N] ", end="", file=sys.stderr, flush=True)
         agreed = sys.stdin.readline().strip().lower() in ("y", "yes")
     if not agreed:
@@ -204,6 +231,10 @@ def _download(workspace: Workspace, dataset: Dataset, reason: str) -> Path:
             f"The folder should hold {EXPECTED_FILES[dataset.name]}."
         )
     folder = workspace.downloads / digest(source.urls)[:8]
+    if workspace.is_dry:
+        if not (folder / ".complete").exists():
+            raise NotDownloaded(dataset.name)
+        return folder.resolve()
     with workspace.lock(digest(source.urls)):
         if not (folder / ".complete").exists():
             fetch(source, folder)

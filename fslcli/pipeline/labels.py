@@ -87,6 +87,11 @@ def _teacher_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.values().items() if key.startswith(groups)}
 
 
+def teachers_config(inputs: Inputs, config: Config) -> Config:
+    """The settings of `pseudolabel` that give a method its teachers."""
+    return resolve_pseudolabel(inputs, "paper", _teacher_settings(config))
+
+
 def teachers_identity(labels: LabelsFile) -> str:
     """What a labels file adds to the key of a file that is made from it.
 
@@ -109,7 +114,7 @@ class Teachers:
     def of(
         cls, run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | None
     ) -> "Teachers":
-        pseudolabel = resolve_pseudolabel(Inputs(run, features), "paper", _teacher_settings(config))
+        pseudolabel = teachers_config(Inputs(run, features), config)
         return cls(run.for_inputs, features, pseudolabel, usable_labels(labels, features, config))
 
     @property

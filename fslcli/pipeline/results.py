@@ -57,7 +57,7 @@ def results_for(
             complete=features.info.complete,
             views=features.info.views,
             backbone=features.backbone,
-            episodes=digest(split.identity, episode.model_dump(exclude={"count"})),
+            episodes=digest(split.identity, episode.identity()),
             caveats=caveats,
             teachers=teachers.identity if teachers else None,
         )

@@ -244,7 +244,7 @@ def _tune(
         scores.append(float(results_for(run, features, tried).accuracies().mean()))
     best, episode = cell.candidates[scores.index(max(scores))], config.settings.episode
     notes.append(
-        f"{cell.method.name}, {episode.way}-way {episode.shot}-shot: {_assignments(best)} was "
+        f"{cell.method.name}, {episode.shape}: {_assignments(best)} was "
         f"the best of {len(scores)} on the validation classes ({max(scores):.2f}%; the worst "
         f"{min(scores):.2f}%)."
     )
