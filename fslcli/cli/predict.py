@@ -18,7 +18,7 @@ def command(
     ] = None,
     format: Annotated[
         str | None,
-        Option(help="table, csv or jsonl.", show_default="by the suffix of -o, else table"),
+        Option(help="table, csv, jsonl or html.", show_default="by the suffix of -o, else table"),
     ] = None,
     top_k: Annotated[int, Option(help="How many classes to list for each image.")] = 1,
     reject: Annotated[
@@ -31,6 +31,17 @@ def command(
     evaluate: Annotated[
         bool,
         Option("--evaluate", help="Report the accuracy on class folders or a table of labels."),
+    ] = False,
+    label_next: Annotated[
+        int | None,
+        Option(metavar="N", help="List only the N images whose labels would help most."),
+    ] = None,
+    sort_into: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Also copy the images into a folder for each class."),
+    ] = None,
+    link: Annotated[
+        bool, Option("--link", help="With --sort-into: make symbolic links, not copies.")
     ] = False,
     data: Annotated[
         Path | None, Option(help="With --evaluate: the folder of the images that a table names.")
@@ -51,30 +62,36 @@ def command(
     """Classify images. If some cannot be read, the rest are classified and the exit code is 2.
 
     Example: fsl predict birds.h5 new/ --format csv
+
+    Example: fsl predict birds.h5 dump/ --reject --sort-into sorted/ -o report.html
     """
     from fslcli.runtime.memory import keep_freed_memory
-    from fslcli.stages.predict import write_predictions
+    from fslcli.stages.predict import Request, write_predictions
 
     if not images and (evaluate or not o.is_piped()):
         raise UserError(
             "Name the images: files or folders after the classifier, or paths piped in."
         )
     keep_freed_memory()
-    inputs, failed = write_predictions(
+    request = Request(
         classifier,
-        [list(map(str, images))] if images else _piped_paths(),
-        output,
-        workspace,
-        format,
         top_k=top_k,
         reject=reject,
         threshold=threshold,
         evaluate=evaluate,
+        label_next=label_next,
+        sort_into=sort_into,
+        link=link,
         data=data,
         settings=o.overrides(assignments, None),
+        output=output,
+        format=format,
+        workspace=workspace,
         device=device,
         precision=precision,
     )
+    groups = [list(map(str, images))] if images else _piped_paths()
+    inputs, failed = write_predictions(request, groups)
     if output:
         o.emit_path(output.absolute())
     if failed:

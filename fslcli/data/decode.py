@@ -81,6 +81,11 @@ def _decode(file: IO[bytes], side: int, decoding: Decoding | None) -> Image.Imag
         check_size(*image.size)
         image.draft(None, (3 * side // 2, 3 * side // 2))
         image.load()
+    return to_upright_rgb(image, decoding)
+
+
+def to_upright_rgb(image: Image.Image, decoding: Decoding | None) -> Image.Image:
+    """A new image, with the orientation, colour profile and transparency applied."""
     turn = _turn_to_upright(image)
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these to white or black.
         values = np.nan_to_num(np.asarray(image, np.float32))

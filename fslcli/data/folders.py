@@ -26,6 +26,8 @@ _OTHER_SIGNATURES = re.compile(
     re.DOTALL,
 )
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+REJECTED_FOLDER = "_rejected"
+"""`predict --sort-into` puts the images of no class here, so this folder is never a class."""
 
 Parts = tuple[str, ...]
 """The names of the folders that lead from a root to an image."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fslcli.data.class_folders import ClassFolder, class_folders, with_short_names
 from fslcli.data.finder import ImageFinder, at_path, split_path
-from fslcli.data.folders import Folders, Skipped, as_text, counted, scan
+from fslcli.data.folders import REJECTED_FOLDER, Folders, Skipped, as_text, counted, scan
 from fslcli.data.label_columns import find_labels
 from fslcli.data.masks import without_masks
 from fslcli.data.split_names import parse_split, words_of
@@ -66,7 +66,7 @@ def read_labelled(
     skipped = Skipped()
     folders, masks = without_masks(scan(source, skipped))
     folder_notes: list[str] = []
-    classes = class_folders(folders, folder_notes)
+    classes = class_folders(_without_rejected(folders, folder_notes), folder_notes)
     reasons: list[str] = []
     wants_table = data or columns != TableSettings()
     found = Labelled([])
@@ -87,6 +87,15 @@ def read_labelled(
         found.notes.append(f"Left out {counted(len(masks), 'segmentation mask')}: {listing}")
     found.notes += skipped.notes()
     return found
+
+
+def _without_rejected(folders: Folders, notes: list[str]) -> Folders:
+    kept = {parts: paths for parts, paths in folders.items() if REJECTED_FOLDER not in parts}
+    if count := sum(len(paths) for parts, paths in folders.items() if parts not in kept):
+        notes.append(
+            f"Left out {counted(count, 'image')} in {REJECTED_FOLDER}/, which is no class."
+        )
+    return kept
 
 
 def _are_classes(classes: list[ClassFolder]) -> bool:

@@ -1,12 +1,12 @@
-"""Running a classifier file on image files, and scoring it on labelled ones."""
+"""Running a classifier file on images, and scoring it on labelled ones."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import cached_property
-from itertools import islice
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,67 +14,105 @@ from fslcli.data.folders import counted
 from fslcli.data.labelled import LabelledImage
 from fslcli.data.photos import content_hashes
 from fslcli.errors import UserError, short_list
+from fslcli.pipeline.inference import LoadedClassifier
 from fslcli.pipeline.notes import print_notes
+from fslcli.pipeline.queries import decoded_batches
 from fslcli.pipeline.run import Run
 from fslcli.report.predictions import Prediction
-from fslcli.runtime.threads import thread_map
 from fslcli.store.kinds import ClassifierFile
 
-if TYPE_CHECKING:
-    from fslcli.engine.classifier import Classifier
+
+@dataclass(frozen=True)
+class Decision:
+    """How scores become a prediction."""
+
+    top_k: int = 1
+    threshold: float | None = None
+    """An image that is less familiar is rejected. None rejects nothing."""
+
+    @classmethod
+    def of(
+        cls, file: ClassifierFile, top_k: int, reject: bool, threshold: float | None
+    ) -> "Decision":
+        if top_k < 1:
+            raise UserError(f"--top-k must be 1 or more, not {top_k}.")
+        if threshold is not None and math.isnan(threshold):
+            raise UserError("--threshold must be a number, such as 0.5.")
+        return cls(top_k, file.info.threshold if threshold is None and reject else threshold)
+
+
+LIKELIEST_CLASS = Decision()
+
+
+class Scored(NamedTuple):
+    """A prediction with what it was made from. An unreadable image has no arrays."""
+
+    prediction: Prediction
+    probabilities: np.ndarray | None = None
+    features: np.ndarray | None = None
 
 
 class FileClassifier:
-    """An image that is less familiar than `threshold` gets no label."""
+    """The network is loaded on first use. `images` come from `queries.single_images`."""
 
-    def __init__(
-        self, file: ClassifierFile, run: Run, top_k: int = 1, threshold: float = -np.inf
-    ) -> None:
-        self.file, self.run, self.top_k, self.threshold = file, run, top_k, threshold
-        self.classes = file.class_names
+    def __init__(self, file: ClassifierFile, run: Run) -> None:
+        self.file, self.run, self.classes = file, run, file.class_names
+        self._model: LoadedClassifier | None = None
 
-    @cached_property
-    def model(self) -> "Classifier":
-        return self.file.load(self.run.runtime())
+    def load(self) -> LoadedClassifier:
+        if self._model is None:
+            self._model = LoadedClassifier(self.file, self.run)
+        return self._model
 
-    def predict(self, paths: Iterable[str | Prediction]) -> Iterator[Prediction]:
-        """In order and in bounded memory. A `Prediction` in `paths` is an error to pass on."""
-        batch_size, loaded = self.model.extractor.encoder.batch_size, thread_map(self._load, paths)
-        while batch := list(islice(loaded, batch_size)):
-            images = [item[1] for item in batch if not isinstance(item, Prediction)]
-            answers = iter(self.model.predict(np.stack(images), self.top_k) if images else ())
-            for item in batch:
-                if isinstance(item, Prediction):
-                    yield item
+    def score(self, images: Iterable[Any], decision: Decision) -> Iterator[Scored]:
+        """In order and in bounded memory."""
+        model, positions = self.load(), count()
+        for batch in decoded_batches(images, self.file.backbone, model.batch_size):
+            rows: Iterator[tuple[np.ndarray, float, np.ndarray]] = iter(())
+            if pixels := [query.pixels for query in batch if query.pixels is not None]:
+                outputs = model(np.stack(pixels))
+                familiarities = outputs.familiarity.tolist()
+                rows = zip(outputs.probabilities, familiarities, outputs.features, strict=True)
+            for query, index in zip(batch, positions, strict=False):
+                if query.pixels is None:
+                    yield Scored(Prediction(query.path, error=query.error, index=index))
                     continue
-                labels, probabilities, familiarity = next(answers)
-                names = [self.classes[label] for label in labels]
-                label = names[0] if familiarity >= self.threshold else None
-                top = tuple(zip(names, probabilities, strict=True))
-                yield Prediction(item[0], label, probabilities[0], familiarity, top)
+                probabilities, familiarity, features = next(rows)
+                prediction = self._decide(query.path, probabilities, familiarity, decision)
+                yield Scored(replace(prediction, index=index), probabilities, features)
 
-    def evaluate(self, images: list[LabelledImage]) -> Iterator[Prediction]:
+    def predict(self, images: Iterable[Any], decision: Decision) -> Iterator[Prediction]:
+        return (scored.prediction for scored in self.score(images, decision))
+
+    def evaluate(
+        self, images: list[LabelledImage], decision: Decision = LIKELIEST_CLASS
+    ) -> Iterator[Prediction]:
         """Predictions with their `truth`."""
-        predictions = self.predict(image.path for image in images)
-        for image, prediction in zip(images, predictions, strict=True):
-            yield replace(prediction, truth=image.label)
+        position = {name: index for index, name in enumerate(self.classes)}
+        scores = self.score((image.path for image in images), decision)
+        for image, (prediction, probabilities, _) in zip(images, scores, strict=True):
+            own = None
+            if probabilities is not None and image.label in position:
+                own = float(probabilities[position[image.label]])
+            yield replace(prediction, truth=image.label, truth_probability=own)
 
-    def _load(self, path: str | Prediction) -> tuple[str, np.ndarray] | Prediction:
-        from fslcli.data.decode import load_square
-
-        if isinstance(path, Prediction):
-            return path
-        try:
-            return path, load_square(path, self.file.backbone.spec, self.file.backbone.decoding)
-        except UserError as error:
-            return Prediction(path, error=str(error))
+    def _decide(
+        self, path: str | None, probabilities: np.ndarray, familiarity: float, decision: Decision
+    ) -> Prediction:
+        likeliest = np.argsort(-probabilities, kind="stable")[: decision.top_k]
+        top = tuple((self.classes[index], float(probabilities[index])) for index in likeliest)
+        rejected = decision.threshold is not None and familiarity < decision.threshold
+        label, probability = top[0]
+        return Prediction(
+            path, None if rejected else label, probability, familiarity, top, rejected=rejected
+        )
 
 
 def unseen_images(
-    images: list[LabelledImage], support_hashes: set[str]
+    images: list[LabelledImage], support_hashes: set[str], hashes: list[str] | None = None
 ) -> tuple[list[LabelledImage], list[str]]:
     """The images that the classifier was not trained on, and their hashes."""
-    pairs = zip(images, content_hashes(image.path for image in images), strict=True)
+    pairs = zip(images, hashes or content_hashes(image.path for image in images), strict=True)
     unseen = [(image, content) for image, content in pairs if content not in support_hashes]
     if seen := len(images) - len(unseen):
         print_notes([f"Left out {counted(seen, 'image')} that the classifier was trained on."])

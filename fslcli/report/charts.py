@@ -8,9 +8,8 @@ from matplotlib.ticker import MaxNLocator
 
 from fslcli.errors import UserError
 from fslcli.report.comparison import Comparison, Difference, Row, varying_settings
+from fslcli.report.confusion import confusion_counts
 from fslcli.report.figures import colour, label, new_figure
-
-MAX_CLASSES = 40
 
 
 def _context(item: Row | Difference, table: Comparison) -> str:
@@ -140,32 +139,32 @@ def sweep(table: Comparison) -> Figure:
 
 
 def confusion(
-    truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str], title: str
+    truth: np.ndarray, predicted: np.ndarray, classes: Sequence[str], title: str, of_photos: bool
 ) -> Figure:
-    """Rows sum to 100%. If there are many classes, only the most confused are shown."""
-    wrong = truth != predicted
-    involved = np.bincount(truth[wrong], minlength=len(classes)) + np.bincount(
-        predicted[wrong], minlength=len(classes)
-    )
-    shown = sorted(
-        np.argsort(-involved, kind="stable")[:MAX_CLASSES], key=lambda index: classes[index]
-    )
-    place = np.full(len(classes), len(shown))
-    place[shown] = range(len(shown))
-    side = len(shown) + 1
-    counts = np.bincount(
-        (place[truth] * side + place[predicted]).ravel(), minlength=side**2
-    ).reshape(side, side)
+    """Rows sum to 100%. If there are many classes, only the most confused are shown.
+
+    A user's photos are few, so their cells show counts.
+    """
+    shown, counts = confusion_counts(truth, predicted, classes)
     shares = (100 * counts / np.maximum(counts.sum(1, keepdims=True), 1))[:-1, :-1]
 
     figure, [axes] = new_figure(4.4 + 0.24 * len(shown), 3.4 + 0.24 * len(shown))
-    mistakes = np.ma.masked_array(shares, np.eye(len(shown), dtype=bool))
+    diagonal = np.eye(len(shown), dtype=bool)
+    mistakes = np.ma.masked_array(shares, diagonal)
     image = axes.imshow(mistakes, cmap="Oranges", vmin=0, vmax=max(mistakes.max(), 1))
-    for index, share in enumerate(shares.diagonal()):
+    for row, column in np.argwhere(diagonal | (of_photos & (shares > 0))):
+        text = f"{counts[row, column]}" if of_photos else f"{shares[row, column]:.0f}"
+        shade = "white" if image.norm(shares[row, column]) > 0.6 else "black"
         axes.text(
-            index, index, f"{share:.0f}", ha="center", va="center", fontsize=7, color=colour(0)
+            column,
+            row,
+            text,
+            ha="center",
+            va="center",
+            fontsize=9 if of_photos and len(shown) <= 12 else 7,
+            color=colour(0) if row == column else shade,
         )
-    names = [label(classes[index], 26) for index in shown]
+    names = [label(name, 26) for name in shown]
     axes.set_xticks(
         range(len(shown)), names, rotation=60, ha="right", rotation_mode="anchor", fontsize=8
     )
@@ -174,7 +173,8 @@ def confusion(
     if len(shown) < len(classes):
         title += f"\nThe {len(shown)} most confused of {len(classes)} classes"
     axes.set(xlabel="Predicted", ylabel="True", title=title)
-    figure.colorbar(image, shrink=0.6, label="Share of the class's queries (%)")
+    noun = "photos" if of_photos else "queries"
+    figure.colorbar(image, shrink=0.6, label=f"Share of the class's {noun} (%)")
     return figure
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,6 +11,17 @@ from matplotlib.lines import Line2D
 from fslcli.report.figures import colour, label, new_figure
 
 MIX_COLOUR = "#e8c32e"
+
+
+class Wording(NamedTuple):
+    """The papers' terms suit a benchmark, and would puzzle someone with a folder of photos."""
+
+    pool: str
+    neighbour_titles: tuple[str, str, str]
+
+
+BENCHMARK = Wording("Base images", ("Novel class", "Closest base", "Farthest base"))
+PHOTOS = Wording("Unlabelled photos", ("Your class", "Surest matches", "Least sure matches"))
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,9 @@ def tsne(
     return figure
 
 
-def entropy(entropies: np.ndarray, kept: np.ndarray, threshold: float | None, ways: int) -> Figure:
+def entropy(
+    entropies: np.ndarray, kept: np.ndarray, threshold: float | None, ways: int, wording: Wording
+) -> Figure:
     figure, [axes] = new_figure(6.4, 3.8)
     names = [
         f"{name} ({count:,})" for name, count in (("kept", kept.sum()), ("dropped", (~kept).sum()))
@@ -82,7 +96,7 @@ def entropy(entropies: np.ndarray, kept: np.ndarray, threshold: float | None, wa
     if threshold is not None:
         axes.axvline(threshold, color=colour(1), label=f"threshold {threshold:g}")
     axes.axvline(np.log(ways), color="black", linestyle=":", label=f"uniform, ln {ways}")
-    axes.set(xlabel="Entropy of the teacher's label (nats)", ylabel="Base images")
+    axes.set(xlabel="Entropy of the teacher's label (nats)", ylabel=wording.pool)
     axes.legend(frameon=False, loc="upper left")
     return figure
 
@@ -102,6 +116,7 @@ def neighbours(
     images: Sequence[Sequence[np.ndarray]],
     captions: Sequence[Sequence[str]],
     closest: int,
+    wording: Wording,
 ) -> Figure:
     """A class's `images` are a support image, then the closest base images, then the farthest."""
     columns = len(images[0])
@@ -120,7 +135,7 @@ def neighbours(
         )
         if row == 0 and column in (0, 1, 1 + closest):
             axes.set_title(
-                ("Novel class", "Closest base", "Farthest base")[role],
+                wording.neighbour_titles[role],
                 color=shade,
                 fontsize=10,
                 loc="left",

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -11,17 +11,18 @@ from fslcli.errors import UserError, unknown
 from fslcli.report import quality
 from fslcli.report.text import csv_line, printable
 
-FORMATS = ("table", "csv", "jsonl")
-SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+FORMATS = ("table", "csv", "jsonl", "html")
+SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".html": "html", ".htm": "html"}
 MAX_LABEL_WIDTH = 40
 NONE_OF_THESE = "(none of these)"
 
 
 @dataclass(frozen=True)
 class Prediction:
-    path: str
+    path: str | None
+    """None for an image that was given in memory."""
     label: str | None = None
-    """None for "none of these"."""
+    """None if the image was `rejected`, or if there is an `error`."""
     probability: float | None = None
     """The likeliest class's, given that the image is of one of the classes."""
     familiarity: float | None = None
@@ -29,8 +30,20 @@ class Prediction:
     top: tuple[tuple[str, float], ...] = ()
     """The likeliest classes with their probabilities, also for a rejected image."""
     error: str | None = None
+    """Why the image could not be read."""
     truth: str | None = None
     """The image's own class, when evaluating."""
+    truth_probability: float | None = None
+    """The probability of `truth`, if that is one of the classifier's classes."""
+    rejected: bool = False
+    """The image was read, and is too unfamiliar to be of any class: "none of these"."""
+    index: int = field(default=0, compare=False)
+    """The image's position among those of the call, which tells images in memory apart."""
+
+    @property
+    def best_guess(self) -> str | None:
+        """The likeliest class, also for a rejected image."""
+        return self.top[0][0] if self.top else self.label
 
 
 def format_for(output: Path | None, format: str | None) -> str:
@@ -45,7 +58,7 @@ def format_for(output: Path | None, format: str | None) -> str:
     if not format and suffix not in SUFFIXES:
         raise UserError(
             f"-o {output}: predictions cannot be written as {suffix}. End the name in .csv, "
-            ".jsonl or .txt, or choose with --format."
+            ".jsonl, .html or .txt, or choose with --format."
         )
     return format or SUFFIXES[suffix]
 
@@ -53,30 +66,37 @@ def format_for(output: Path | None, format: str | None) -> str:
 class PredictionLines:
     """Each line depends on its own prediction alone, so that output streams."""
 
-    def __init__(self, format: str, classes: Sequence[str], top_k: int, rejects: bool) -> None:
-        """`rejects` adds a column with the likeliest class, which a rejected row would lack."""
-        self.format, self.rejects = format, rejects
+    def __init__(
+        self, format: str, classes: Sequence[str], top_k: int, rejects: bool, evaluates: bool
+    ) -> None:
+        """`rejects` adds a column with the likeliest class, which a rejected row would lack.
+
+        `evaluates` adds one with the true label.
+        """
+        self.format, self.rejects, self.evaluates = format, rejects, evaluates
         self.ranks = range(2, min(top_k, len(classes)) + 1)
         longest = min(MAX_LABEL_WIDTH, max(map(len, classes)))
         self.label_width = max(longest, len(NONE_OF_THESE))
         self.guess_width = max(longest, len("best guess"))
+        self.truth_width = max(longest, len("truth"))
 
     def header(self) -> str:
         if self.format == "table":
-            return self._table_row("label", "best guess", "probability", "path")
+            return self._table_row("label", "best guess", "probability", "truth", "path")
         if self.format == "jsonl":
             return ""
         columns = ["path", "label", "probability", "familiarity"]
         for rank in self.ranks:
             columns += [f"label_{rank}", f"probability_{rank}"]
-        return csv_line([*columns, "best_guess"] if self.rejects else columns)
+        return csv_line([*columns, *self._last_cells(Prediction(None))])
 
     def line(self, prediction: Prediction) -> str:
         (best, probability), *further = ((name, round(share, 6)) for name, share in prediction.top)
         if self.format == "table":
             label = prediction.label or NONE_OF_THESE
-            rows = [(label, best, f"{probability:.1%}", prediction.path)]
-            rows += [(f"  {name}", "", f"{share:.1%}", "") for name, share in further]
+            truth, path = prediction.truth or "", prediction.path or ""
+            rows = [(label, best, f"{probability:.1%}", truth, path)]
+            rows += [(f"  {name}", "", f"{share:.1%}", "", "") for name, share in further]
             return "".join(self._table_row(*row) for row in rows)
         cells = {
             "path": prediction.path,
@@ -84,17 +104,28 @@ class PredictionLines:
             "probability": probability,
             "familiarity": round(prediction.familiarity or 0, 6),
         }
-        guess = {"best_guess": best} if self.rejects else {}
+        last = self._last_cells(prediction)
         if self.format == "csv":
-            return csv_line([*cells.values(), *chain.from_iterable(further), *guess.values()])
+            return csv_line([*cells.values(), *chain.from_iterable(further), *last.values()])
         top = [{"label": name, "probability": p} for name, p in [(best, probability), *further]]
-        return json.dumps(cells | ({"top": top} if further else {}) | guess) + "\n"
+        return json.dumps(cells | ({"top": top} if further else {}) | last) + "\n"
 
-    def _table_row(self, label: str, guess: str, probability: str, path: str) -> str:
+    def _last_cells(self, prediction: Prediction) -> dict[str, str | None]:
+        """Columns that only some flags add come last, so that the others keep their positions."""
+        cells = {}
+        if self.rejects:
+            cells["best_guess"] = prediction.best_guess
+        if self.evaluates:
+            cells["truth"] = prediction.truth
+        return cells
+
+    def _table_row(self, label: str, guess: str, probability: str, truth: str, path: str) -> str:
         cells = [printable(label).ljust(self.label_width)]
         if self.rejects:
             cells.append(printable(guess).ljust(self.guess_width))
         cells.append(probability.rjust(len("probability")))
+        if self.evaluates and path:
+            cells.append(printable(truth).ljust(self.truth_width))
         if path:
             cells.append(printable(path))
         return "  ".join(cells) + "\n"

@@ -62,7 +62,10 @@ def plot(
     name = f"plot-{kind}-{digest([file.fingerprint for file in opened], episode)[:12]}.png"
     output = run.output or run.workspace.root / name
     if (format := output.suffix.lower().removeprefix(".")) not in figures.FORMATS:
-        raise UserError(f"-o {output} should end in .png, .svg or .pdf.")
+        hint = ""
+        if opened[0].kind == "classifier":
+            hint = " For a page: fsl predict CLASSIFIER PHOTOS --evaluate -o report.html"
+        raise UserError(f"-o {output} should end in .png, .svg or .pdf.{hint}")
     check_document(run.workspace, output)
     figure = draw(run.for_inputs, opened, episode)
     with writing_document(run.workspace, output) as draft, draft.open("wb") as file:
@@ -109,20 +112,37 @@ def _confusion(run: Run, files: list[ResultsFile | ClassifierFile], episode: int
     [file] = files
     if isinstance(file, ClassifierFile):
         truth, predicted = file.read("support/labels"), file.read("support/held_out")
-        title = "Held-out support images"
+        title = "Your photos, each tested by a classifier that had not seen it"
     else:
         row = outcome_of(run.workspace, file).row
         truth, predicted = file.read("truth"), file.read("predicted")
         method = f"{row.method} (transductive)" if row.transductive else row.method
         title = f"{method} on {row.dataset}, {row.way}-way {row.shot}-shot"
     was_tested = predicted >= 0
-    return charts.confusion(truth[was_tested], predicted[was_tested], file.class_names, title)
+    if not was_tested.any():
+        raise UserError(
+            f"No photo of {file.path} was held out, so it has no confusions. That needs two "
+            "different photos of a class."
+        )
+    return charts.confusion(
+        truth[was_tested],
+        predicted[was_tested],
+        file.class_names,
+        title,
+        of_photos=isinstance(file, ClassifierFile),
+    )
+
+
+def _wording(labels: LabelsFile) -> episode_plots.Wording:
+    return episode_plots.PHOTOS if labels.info.is_support else episode_plots.BENCHMARK
 
 
 def _entropy(run: Run, files: list[LabelsFile], episode: int) -> Figure:
     soft, settings = soft_labels(run.workspace, files[0], episode), files[0].settings
     threshold = settings["filter.threshold"] if settings["filter.enabled"] else None
-    return episode_plots.entropy(soft.entropies, soft.kept, threshold, len(soft.classes))
+    return episode_plots.entropy(
+        soft.entropies, soft.kept, threshold, len(soft.classes), _wording(files[0])
+    )
 
 
 def _neighbours(run: Run, files: list[LabelsFile], episode: int) -> Figure:
@@ -148,8 +168,14 @@ def _neighbours(run: Run, files: list[LabelsFile], episode: int) -> Figure:
     support_images = images_of(run.workspace, split)[examples]
     base_images = images_of(run.workspace, soft.base)[np.array(chosen)]
     images = [[first, *others] for first, others in zip(support_images, base_images, strict=True)]
-    captions = [[soft.base.class_names[soft.base.labels[row]] for row in rows] for rows in chosen]
-    return episode_plots.neighbours(soft.classes[:MAX_CLASSES], images, captions, NEIGHBOURS)
+    if labels.info.is_support:  # A user's pool has no classes, and its file names say more.
+        names = [Path(path).name for path in soft.base.file.read_names("base/paths")]
+    else:
+        names = [soft.base.class_names[label] for label in soft.base.labels]
+    captions = [[names[row] for row in rows] for rows in chosen]
+    return episode_plots.neighbours(
+        soft.classes[:MAX_CLASSES], images, captions, NEIGHBOURS, _wording(labels)
+    )
 
 
 def _tsne(run: Run, files: list[ResultsFile], episode: int) -> Figure:
@@ -188,7 +214,8 @@ def _classes(run: Run, files: list[ImagesFile | FeaturesFile], episode: int) -> 
         return episode_plots.samples(names, file.map(f"{split}/images")[grid])
     shown = np.concatenate([rows[:POINTS_PER_CLASS] for rows in members])
     features = file.split(split).features[shown]
-    clouds = {f"The {split} split": Cloud(features[:0], features, features[:0])}
+    title = "Your photos, by class" if file.info.is_support else f"The {split} split"
+    clouds = {title: Cloud(features[:0], features, features[:0])}
     return episode_plots.tsne(clouds, labels[:0], labels[shown], names)
 
 

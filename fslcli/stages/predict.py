@@ -1,163 +1,129 @@
-"""`fsl predict`: a classifier file and images to predictions, in bounded memory."""
+"""`fsl predict`: a classifier file and images to predictions, a report or sorted folders."""
 
-import math
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-from fslcli.data.folders import Skipped, as_text, walk
+from fslcli.data.folders import REJECTED_FOLDER, as_text, counted
 from fslcli.data.labelled import LabelledImage, read_labelled
+from fslcli.data.photos import content_hashes
 from fslcli.errors import UserError, short_list
+from fslcli.pipeline.label_next import KnownImages, choose_to_label
 from fslcli.pipeline.notes import print_notes
-from fslcli.pipeline.predictions import FileClassifier, unseen_images, with_matched_labels
+from fslcli.pipeline.predictions import Decision, FileClassifier, unseen_images, with_matched_labels
+from fslcli.pipeline.queries import Images, as_inputs, single_images
 from fslcli.pipeline.run import PathLike, Run
+from fslcli.pipeline.support_predictions import support_findings
 from fslcli.report import quality
+from fslcli.report.photo_sections import Findings
 from fslcli.report.predictions import Prediction, PredictionLines, Tally, format_for
+from fslcli.runtime.progress import progress
 from fslcli.settings.base import Overrides, build
 from fslcli.settings.images import TableSettings
 from fslcli.store.documents import check_document, writing_document
 from fslcli.store.kinds import ClassifierFile
-from fslcli.store.workspace import Workspace
+from fslcli.store.sorting import SortedFolder
+
+NOTHING_READ = "No image could be read, so nothing was written."
+NOTHING_GIVEN = (
+    "The pipe ended without a path, so the command before this one found no images or failed."
+)
 
 
 def predict(
     classifier: PathLike,
-    images: PathLike | Iterable[PathLike],
+    images: Images,
     *,
     top_k: int = 1,
     reject: bool = False,
     threshold: float | None = None,
     evaluate: bool = False,
+    label_next: int | None = None,
+    sort_into: PathLike | None = None,
+    link: bool = False,
     data: PathLike | None = None,
     settings: Overrides | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
 ) -> Iterator[Prediction]:
-    """A prediction for each image in these files and folders, in order.
+    """A prediction for each image, in order. `fslcli.load` suits repeated calls.
 
-    An unreadable image gets only an `error`. With `reject`, an image that is less familiar than
-    `threshold`, by default the classifier's own, gets the label None.
+    `images` are files, folders, encoded bytes, PIL images, arrays or tensors. An unreadable one
+    gets only an `error`. With `reject`, an image that is less familiar than `threshold`, by default
+    the classifier's own, is `rejected` and gets no label.
 
     With `evaluate`, `images` are class folders or tables, each prediction has its `truth`, and the
-    support images are left out. `data` and `settings` say how to read a table.
+    support images are left out. `data` and `settings` say how to read a table. With `label_next`,
+    only so many images are returned: those whose labels would help most.
+
+    Predictions are made as they are asked for, unless `output` or `sort_into` must be written.
     """
-    sources = [images] if isinstance(images, str | Path) else images
-    options = top_k, reject, threshold, evaluate, data, settings, device, precision
-    return _predictions(ClassifierFile(classifier), [sources], *options)
-
-
-def _predictions(
-    file: ClassifierFile,
-    groups: Iterable[Iterable[PathLike]],
-    top_k: int,
-    reject: bool,
-    threshold: float | None,
-    evaluate: bool,
-    data: PathLike | None,
-    settings: Overrides | None,
-    device: str,
-    precision: str,
-) -> Iterator[Prediction]:
-    """Each of the `groups` of paths is answered in full before the next is asked for."""
-    if top_k < 1:
-        raise UserError(f"--top-k must be 1 or more, not {top_k}.")
-    if threshold is not None and math.isnan(threshold):
-        raise UserError("--threshold must be a number, such as 0.5.")
-    if (data or settings) and not evaluate:
-        raise UserError("--data and --set are for reading a table of labels. Add --evaluate.")
-    columns = build(TableSettings, settings, owner="predict")
-    file.require_intact()
-    if threshold is None and reject:
-        threshold = file.info.threshold
-    if threshold is not None:
-        print_notes([quality.rejection_line(file.info.report, threshold)])
-    run = Run.of(device=device, precision=precision)
-    classifier = FileClassifier(file, run, top_k, -math.inf if threshold is None else threshold)
-    if evaluate:
-        return classifier.evaluate(_test_images(file, chain.from_iterable(groups), columns, data))
-    return chain.from_iterable(classifier.predict(_image_files(group)) for group in groups)
-
-
-def _image_files(sources: Iterable[PathLike]) -> Iterator[str | Prediction]:
-    for source in map(str, sources):
-        if not Path(source).is_dir():
-            yield source
-            continue
-        skipped, is_empty = Skipped(), True
-        for _, path in walk(source, skipped):
-            is_empty = False
-            yield path
-        print_notes(skipped.notes())
-        if is_empty:
-            yield Prediction(source, error=f"{as_text(source)} holds no images.")
-
-
-def _test_images(
-    file: ClassifierFile, sources: Iterable[PathLike], columns: TableSettings, data: PathLike | None
-) -> list[LabelledImage]:
-    by_path: dict[str, LabelledImage] = {}
-    for source in sources:
-        found = read_labelled(Path(source), columns, Path(data) if data else None)
-        print_notes(found.notes)
-        by_path |= {image.path: image for image in found.images}
-    images = list(by_path.values())
-    if (support_hashes := file.support_hashes) is None:
-        print_notes([f"{file.path} does not record its support images, so none are left out."])
-    elif not (images := unseen_images(images, support_hashes)[0]):
-        raise UserError(
-            "The classifier was trained on all of these images, so they cannot test it. Give other "
-            "images. `fsl inspect` shows its cross-validated accuracy."
-        )
-    return with_matched_labels(images, file.class_names)
-
-
-def write_predictions(
-    classifier: PathLike,
-    groups: Iterable[list[str]],
-    output: Path | None,
-    workspace: Path | None,
-    format: str | None,
-    **options: Any,
-) -> tuple[int, int]:
-    """Write each line as it comes. Returns how many inputs there were, and how many failed.
-
-    `options` are those of `predict`. `output` is written only if some image was classified.
-    """
-    file, format = ClassifierFile(classifier), format_for(output, format)
-    rejects = options["reject"] or options["threshold"] is not None
-    lines = PredictionLines(format, file.class_names, options["top_k"], rejects)
+    request = Request(
+        classifier,
+        top_k=top_k,
+        reject=reject,
+        threshold=threshold,
+        evaluate=evaluate,
+        label_next=label_next,
+        sort_into=Path(sort_into) if sort_into else None,
+        link=link,
+        data=Path(data) if data else None,
+        settings=settings,
+        output=Path(output) if output else None,
+        workspace=workspace,
+        device=device,
+        precision=precision,
+    )
+    job = _Job(request)
     if output:
-        check_document(Workspace(workspace), output)
-        if output.exists():
-            groups = (_require_exist(group, output) for group in groups)
-    tally, written, failed = Tally(file.class_names), 0, 0
-    with ExitStack() as stack:
-        stream = sys.stdout.buffer
-        if output:
-            draft = stack.enter_context(writing_document(Workspace(workspace), output))
-            stream = stack.enter_context(draft.open("wb"))
-        for prediction in _predictions(file, groups, **options):
-            if prediction.error:
-                failed += 1
-                print_notes([prediction.error])
-                continue
-            text = ("" if written else lines.header()) + lines.line(prediction)
-            stream.write(text.encode(errors="surrogateescape"))
-            stream.flush()
-            written += 1
-            tally.add(prediction)
-        if not (written or failed):
-            raise UserError(
-                "The pipe ended without a path, so the command before this one found no images "
-                "or failed."
-            )
-        if not written:
-            raise UserError("No image could be read, so nothing was written.")
-    print_notes(tally.summary_lines("Accuracy"))
-    return written + failed, failed
+        return iter(list(job.written([images])))
+    predictions = job.predictions([images])
+    return iter(list(predictions)) if sort_into else predictions
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `predict`, apart from the images."""
+
+    classifier: PathLike
+    top_k: int
+    reject: bool
+    threshold: float | None
+    evaluate: bool
+    label_next: int | None
+    sort_into: Path | None
+    link: bool
+    data: Path | None
+    settings: Overrides | None
+    output: Path | None
+    workspace: PathLike | None
+    device: str
+    precision: str
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.data or self.settings) and not self.evaluate:
+            raise UserError("--data and --set are for reading a table of labels. Add --evaluate.")
+        if self.link and not self.sort_into:
+            raise UserError("--link says how to fill the folder of --sort-into. Add that flag.")
+        if self.label_next is not None and self.evaluate:
+            raise UserError("--label-next is for images without labels. Leave out --evaluate.")
+
+
+def write_predictions(request: Request, groups: Iterable[list[str]]) -> tuple[int, int]:
+    """Write to -o or standard output. Returns how many inputs there were, and how many failed."""
+    if request.output and request.output.exists():
+        groups = (_require_exist(group, request.output) for group in groups)
+    job = _Job(request)
+    for _ in job.written(groups):
+        pass
+    return job.classified + len(job.errors), len(job.errors)
 
 
 def _require_exist(paths: list[str], output: Path) -> list[str]:
@@ -165,3 +131,186 @@ def _require_exist(paths: list[str], output: Path) -> list[str]:
     if missing := [as_text(path) for path in paths if not Path(path).exists()]:
         raise UserError(f"There is no {short_list(missing)}, so {output} was left as it was.")
     return paths
+
+
+class _Job:
+    """One command. Each of the `groups` of images is answered before the next is asked for."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.file = request, ClassifierFile(request.classifier)
+        self.format = format_for(request.output, request.format)
+        self.decision = Decision.of(self.file, request.top_k, request.reject, request.threshold)
+        self.columns = build(TableSettings, request.settings, owner="predict")
+        self.run = Run.of(
+            workspace=request.workspace, device=request.device, precision=request.precision
+        )
+        self.file.require_intact()
+        if request.output:
+            check_document(self.run.workspace, request.output)
+        self.classifier = FileClassifier(self.file, self.run)
+        self.folder = None
+        if request.sort_into:
+            self.folder = SortedFolder(request.sort_into, self.classifier.classes, request.link)
+        self.rejects = self.decision.threshold is not None
+        self.classified = 0
+        self.errors: list[str] = []
+        self.notes: list[str] = []
+        self.support: Findings | None = None
+        """Set if the images to evaluate on turn out to be the classifier's support set."""
+
+    def predictions(self, groups: Iterable[Images]) -> Iterator[Prediction]:
+        if self.decision.threshold is not None:
+            print_notes([quality.rejection_line(self.file.info.report, self.decision.threshold)])
+        if self.request.evaluate:
+            predictions = self._evaluated(groups)
+        elif self.request.label_next is not None:
+            predictions = self._to_label(groups, self.request.label_next)
+        else:
+            predictions = chain.from_iterable(
+                self.classifier.predict(single_images(group, self.request.sort_into), self.decision)
+                for group in groups
+            )
+        return self._sorted(predictions, self.folder) if self.folder else predictions
+
+    def written(self, groups: Iterable[Images]) -> Iterator[Prediction]:
+        """Write each line as it comes, or the page at the end. -o needs some classified image."""
+        classes, tally = self.classifier.classes, Tally(self.classifier.classes)
+        lines = PredictionLines(
+            self.format, classes, self.decision.top_k, self.rejects, self.request.evaluate
+        )
+        header, kept = lines.header(), []
+        with self._stream() as stream:
+            for prediction in self._shown_in_progress(self.predictions(groups)):
+                yield prediction
+                if prediction.error:
+                    self.errors.append(prediction.error)
+                    print_notes([prediction.error])
+                    continue
+                self.classified += 1
+                tally.add(prediction)
+                if self.format == "html":
+                    kept.append(_with_file(prediction, "A report"))
+                    continue
+                stream.write((header + lines.line(prediction)).encode(errors="surrogateescape"))
+                stream.flush()
+                header = ""
+            if not (self.classified or self.support):
+                raise UserError(NOTHING_READ if self.errors else NOTHING_GIVEN)
+            if self.format == "html":
+                stream.write(self._page(kept).encode(errors="replace"))
+                stream.flush()
+        print_notes(tally.summary_lines("Accuracy"))
+
+    @contextmanager
+    def _stream(self) -> Iterator[IO[bytes]]:
+        if not self.request.output:
+            yield sys.stdout.buffer
+            return
+        with (
+            writing_document(self.run.workspace, self.request.output) as draft,
+            draft.open("wb") as stream,
+        ):
+            yield stream
+
+    def _shown_in_progress(self, predictions: Iterator[Prediction]) -> Iterator[Prediction]:
+        """Rows on standard output show the progress themselves."""
+        if not self.request.output or self.request.label_next or self.support:
+            yield from predictions
+            return
+        self.classifier.load()
+        with progress("Predicting", None, "image") as advance:
+            for prediction in predictions:
+                advance(1)
+                yield prediction
+
+    def _evaluated(self, groups: Iterable[Images]) -> Iterator[Prediction]:
+        images = self._labelled_images(groups)
+        if (support_hashes := self.file.support_hashes) is None:
+            name = as_text(self.file.path.name)
+            self.notes.append(f"{name} does not record its support images, so none are left out.")
+            print_notes(self.notes)
+        else:
+            hashes = list(content_hashes(image.path for image in images))
+            if hashes and support_hashes.issuperset(hashes):
+                return self._own_support(images, hashes)
+            unseen = unseen_images(images, support_hashes, hashes)[0]
+            if seen := len(images) - len(unseen):
+                self.notes.append(f"Left out: {counted(seen, 'photo')} of the support set.")
+            images = unseen
+        images = with_matched_labels(images, self.classifier.classes)
+        return self.classifier.evaluate(images, self.decision)
+
+    def _labelled_images(self, groups: Iterable[Images]) -> list[LabelledImage]:
+        by_path: dict[str, LabelledImage] = {}
+        for source in chain.from_iterable(map(as_inputs, groups)):
+            if not isinstance(source, str | Path):
+                raise UserError("Evaluating takes class folders or tables, which have the labels.")
+            found = read_labelled(Path(source), self.columns, self.request.data)
+            print_notes(found.notes)
+            by_path |= {image.path: image for image in found.images}
+        return list(by_path.values())
+
+    def _own_support(self, images: list[LabelledImage], hashes: list[str]) -> Iterator[Prediction]:
+        """Support images cannot test the classifier, so a page shows their cross-validation."""
+        if self.format != "html" or self.folder:
+            raise UserError(
+                "The classifier was trained on all of these images, so they cannot test it. Give "
+                "other images, or see how each did in cross-validation with -o report.html alone."
+            )
+        self.support = support_findings(self.file, images, hashes, self._threshold)
+        print_notes(["These are support images, so the page shows their cross-validation."])
+        return iter(())
+
+    def _to_label(self, groups: Iterable[Images], count: int) -> Iterator[Prediction]:
+        images = chain.from_iterable(
+            single_images(group, self.request.sort_into) for group in groups
+        )
+        known = KnownImages.of(self.file)
+        self.classifier.load()
+        with progress("Predicting", None, "image") as advance:
+            choice = choose_to_label(self.classifier, known, images, count, self.decision, advance)
+        # The images that were not chosen count as inputs too.
+        self.classified += choice.readable - len(choice.chosen)
+        print_notes(choice.notes)
+        yield from choice.chosen
+        yield from choice.unreadable
+
+    def _sorted(
+        self, predictions: Iterator[Prediction], folder: SortedFolder
+    ) -> Iterator[Prediction]:
+        unfamiliar = 0
+        for prediction in predictions:
+            if not prediction.error:
+                folder.add(str(_with_file(prediction, "Sorting").path), prediction.label)
+                unfamiliar += (prediction.familiarity or 0) < self._threshold
+            yield prediction
+        print_notes(folder.notes())
+        if unfamiliar and not self.rejects and not self.request.label_next:
+            count = counted(unfamiliar, "image")
+            print_notes([f"--reject would have put {count} into {REJECTED_FOLDER}/."])
+
+    @property
+    def _threshold(self) -> float:
+        given = self.decision.threshold
+        return self.file.info.threshold if given is None else given
+
+    def _page(self, predictions: list[Prediction]) -> str:
+        from fslcli.report.photo_page import photo_page
+
+        findings = self.support or Findings(
+            self.file.path.name,
+            self.classifier.classes,
+            predictions,
+            self._threshold,
+            self.rejects,
+            self.errors,
+            is_label_queue=self.request.label_next is not None,
+            notes=self.notes,
+        )
+        return photo_page(findings, self.file.backbone.decoding)
+
+
+def _with_file(prediction: Prediction, purpose: str) -> Prediction:
+    if prediction.path is None:
+        raise UserError(f"{purpose} needs image files, and these images are in memory.")
+    return prediction

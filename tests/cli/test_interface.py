@@ -24,7 +24,7 @@ FLAGS = {
     "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite"
     " --grid --tune --against --format --layout",
     "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold"
-    " --evaluate --data --set",
+    " --evaluate --data --set --sort-into --link --label-next",
     "import": f"--output -o --workspace --force {SETTINGS} --dataset --base --val --novel"
     " --labels --base-labels --val-labels",
     "export": "--output -o --workspace --format",

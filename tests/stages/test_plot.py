@@ -1,5 +1,6 @@
 """Each plot is checked by what its axes hold, against numbers read straight from the files."""
 
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -122,3 +123,24 @@ def test_the_suffix_chooses_the_format(made, fsl):
     assert "a_b 5% $x^$" in fsl("plot", made.felmi, "-o", "a.svg").path.read_text()
     fsl("plot", made.labels, "--kind", "sweep").refused("results")
     fsl("plot", made.labels, "-o", "a.gif").refused(".png")
+
+
+def test_pictures_of_photos_speak_of_photos(lab, classifier, photos):
+    file = File(classifier)
+    truth, guess = file.read("support/labels"), file.read("support/held_out")
+    expected = confusion_matrix(truth[guess >= 0], guess[guess >= 0], labels=range(3))
+    written = {text.get_position()[::-1]: text.get_text() for text in axes_of(classifier)[0].texts}
+    assert all(written.get(cell, "0") == str(count) for cell, count in np.ndenumerate(expected))
+
+    options = {"backbone": str(lab.backbone), "settings": quick("teacher")}
+    labels = fslcli.pseudolabel(support=photos, unlabeled="new", **options)
+    features = labels.parent / File(labels).inputs["features"]["path"]
+    for source, kind in (
+        (classifier, None),
+        (labels, None),
+        (labels, "neighbours"),
+        (features, None),
+    ):
+        svg = fslcli.plot(source, kind=kind, output="plot.svg").read_text()
+        words = " ".join(re.findall(r">([^<]+)</text>", svg)).lower()
+        assert re.search("photos|your", words) and not re.search("base|novel|quer|split", words)

@@ -10,7 +10,9 @@ import pytest
 from PIL import Image
 
 import fslcli
-from tests.conftest import NAMES, shell, write_classes
+from fslcli.store.kinds import ClassifierFile
+from tests.conftest import NAMES, ROOT, shell, write_classes
+from tests.report.test_photo_page import Page
 
 
 def test_the_file_alone_predicts_and_tells_nothing_of_this_disk(
@@ -145,3 +147,87 @@ def test_evaluating_leaves_out_the_support_images_and_names_unmatched_classes(
         "on 14 images",
     ):
         assert line in ran.err
+
+
+def test_evaluating_adds_the_true_label_to_each_row(classifier, fsl):
+    command = "predict", classifier, "new", "--evaluate", "--format"
+    rows = list(csv.DictReader(io.StringIO(fsl(*command, "csv").out)))
+    truths = [Path(row["path"]).parent.name for row in rows]
+    assert [row["truth"].lstrip("'") for row in rows] == truths
+    assert [json.loads(line)["truth"] for line in fsl(*command, "jsonl").out.splitlines()] == truths
+    header, first, *_ = fsl(*command, "table").out.splitlines()
+    assert first[header.index("truth") : header.index("path")].strip() == truths[0]
+
+
+def test_a_report_shows_every_photo_of_a_small_dump_under_its_label(classifier, fsl):
+    Path("new/broken.jpg").write_text("no image")
+    assert fsl("predict", classifier, "new", "-o", "report.html").code == 2
+    html = Path("report.html").read_text()
+    shown = {card[-1]: card[0].rpartition(" ")[0] for card in Page(html).sections["photos"]}
+    rows = [row for row in fslcli.predict(classifier, "new", output="same.html") if row.label]
+    assert shown == {row.path.removeprefix("new/"): row.label for row in rows} and len(rows) == 25
+    assert "broken.jpg is not an image" in html and Path("same.html").read_text() == html
+    with pytest.raises(fslcli.UserError, match="in memory"):
+        fslcli.predict(classifier, Image.new("RGB", (9, 9)), output="never.html")
+    assert not Path("never.html").exists()
+
+
+def test_the_report_on_the_support_set_shows_its_cross_validation(lab, fsl):
+    photos = write_classes(Path("photos"), ["a", "b", "c"], 8, first_label=70, noise=25)
+    (photos / "a/000.png").rename(photos / "b/misfiled.png")
+    classifier = fslcli.adapt(support=photos, backbone=str(lab.backbone))
+    (photos / "c/001.png").unlink()
+    ran = fsl("predict", classifier, photos, "--evaluate", "-o", "report.html")
+    html, report = ran.path.read_text(), ClassifierFile(classifier).info.report
+    sections = Page(html).sections
+    assert [card[-1] for card in sections["suspects"]] == ["b/misfiled.png"]
+    assert len(sections["mistakes"]) == sum(count for *_, count in report["confused"])
+    assert f"{report['accuracy']:.1f}% accuracy" in html and "Running on" not in ran.err
+    assert [card[-1] for card in sections["photos"] if "no picture" in card] == [
+        "c/001.png (missing)"
+    ]
+    fsl("predict", classifier, photos, "--evaluate").refused("trained on all", "report.html")
+
+
+def test_a_sorted_dump_is_a_support_folder(lab, classifier, fsl):
+    rows = list(fslcli.predict(classifier, "new"))
+    threshold = sorted(row.familiarity for row in rows)[3]
+    command = "predict", classifier, "new", "--sort-into", "new/z", "--threshold", threshold - 1e-5
+    first = fsl(*command)
+    for row in rows:
+        folder = Path("new/z", row.label if row.familiarity >= threshold else "_rejected")
+        assert Path(row.path).read_bytes() in map(Path.read_bytes, folder.iterdir())
+    again = fsl(*command)
+    assert "Copied 25 images" in first.err and "Copied 0 images" in again.err
+    assert again.out == first.out and len(list(Path("new/z").rglob("*.png"))) == 25
+    grown = ClassifierFile(fslcli.adapt(support="new/z", backbone=str(lab.backbone)))
+    assert set(grown.class_names) <= set(NAMES) and grown.shapes["support/labels"] == (22,)
+    fsl("predict", classifier, "new", "--link").refused("--sort-into")
+
+
+def test_label_next_passes_over_strangers_and_support_images(classifier, photos, fsl):
+    for index in range(8):
+        Image.new("RGB", (16, 16), (index, 0, 0)).save(f"new/stranger{index}.png")
+    command = "predict", classifier, "new", photos, "--format", "jsonl", "--label-next"
+    every = [json.loads(line)["path"] for line in fsl(*command, 99).out.splitlines()]
+    kept = [row.path for row in fslcli.predict(classifier, "new", reject=True) if row.label]
+    assert sorted(every) == sorted(kept) and not any("stranger" in path for path in every)
+    ran = fsl(*command, 3, "--sort-into", "next", "--link")
+    assert [json.loads(line)["path"] for line in ran.out.splitlines()] == every[:3]
+    linked = {path.resolve() for path in Path("next").rglob("*.png")}
+    assert linked == {Path(path).resolve() for path in every[:3]}
+    page = fsl("predict", classifier, "new", "--label-next", 3, "-o", "next.html").path.read_text()
+    assert [Path(card[-1]).name for card in Page(page).sections["label-next"]] == [
+        Path(path).name for path in every[:3]
+    ]
+    fsl(*command, 0).refused("1 or more")
+    fsl(*command, 3, "--evaluate").refused("--evaluate")
+
+
+def test_a_released_classifier_has_the_whole_loop():
+    released = ROOT / "tests" / "format-1" / "classifier.h5"
+    dump = write_classes(Path("dump"), ["test-0", "test-1"], 5, first_label=12)
+    assert len(list(fslcli.predict(released, dump, label_next=2, threshold=-1))) == 2
+    fslcli.predict(released, dump, evaluate=True, output="report.html", sort_into="sorted")
+    assert "does not record its support images" in Path("report.html").read_text()
+    assert len(list(Path("sorted").rglob("*.png"))) == 10

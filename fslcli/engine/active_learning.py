@@ -1,0 +1,89 @@
+"""Choosing the images whose labels would help most. NumPy only, as predicting is.
+
+The least sure images alone are a poor choice: they are outliers, strangers, or all alike. So each
+image is taken to stand for those that resemble it, and the choice is the set that best stands for
+the unsure images which no labelled one stands for yet. That is weighted facility location, which
+a greedy search solves to within 1 - 1/e.
+"""
+
+import numpy as np
+
+MAX_COMPARED = 3000
+"""Images are compared in pairs, so a larger pool is sampled."""
+MIN_POOL_PER_CHOICE = 4
+BASE_WEIGHT = 0.05
+"""What a sure image counts for, beside 1 for an image that is torn between two classes."""
+OWN_WEIGHT = 0.01
+"""What an image gains by standing for itself. It decides once all others are stood for."""
+
+
+def margins(probabilities: np.ndarray) -> np.ndarray:
+    """The likeliest class's probability less the runner-up's, along the last axis."""
+    two_best = np.partition(probabilities, -2)[..., -2:]
+    return two_best[..., 1] - two_best[..., 0]
+
+
+def choose(features: np.ndarray, margin: np.ndarray, labelled: np.ndarray, count: int) -> list[int]:
+    """Up to `count` rows of `features` [image, feature], the most helpful first.
+
+    `labelled` [image, feature] are the support images. The caller has left out the strangers.
+    """
+    if not len(features):
+        return []
+    # What all of a pool's images share says nothing about their classes.
+    directions = _l2_normalize(features)
+    centre = directions.mean(0)
+    directions = _l2_normalize(directions - centre)
+    labelled = _l2_normalize(_l2_normalize(labelled) - centre)
+    weights = (1 - margin + BASE_WEIGHT).astype(np.float32)
+    random, remaining = np.random.default_rng(0), np.arange(len(features))
+    chosen: list[int] = []
+    while len(chosen) < count and len(remaining):
+        wanted, sample, sample_weights = count - len(chosen), remaining, weights[remaining]
+        if len(remaining) > MAX_COMPARED:
+            rows, sample_weights = _priority_sample(sample_weights, random)
+            wanted, sample = min(wanted, MAX_COMPARED // MIN_POOL_PER_CHOICE), remaining[rows]
+        known = np.concatenate([labelled, directions[chosen]])
+        chosen += sample[_cover(directions[sample], sample_weights, known, wanted)].tolist()
+        remaining = np.setdiff1d(remaining, chosen)
+    return chosen
+
+
+def _l2_normalize(features: np.ndarray) -> np.ndarray:
+    features = features.astype(np.float32)
+    return features / np.linalg.norm(features, axis=1, keepdims=True).clip(min=1e-12)
+
+
+def _priority_sample(
+    weights: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows that favour large weights, and new weights under which their sums are unbiased."""
+    priorities = weights / (1 - random.random(len(weights), np.float32))
+    order = np.argsort(-priorities)
+    rows = order[:MAX_COMPARED]
+    return rows, np.maximum(weights[rows], priorities[order[MAX_COMPARED]])
+
+
+def _cover(directions: np.ndarray, weights: np.ndarray, known: np.ndarray, count: int) -> list[int]:
+    """Greedily raise the sum of each image's weight times its cosine with the nearest labelled."""
+    cosines = directions @ directions.T
+    np.fill_diagonal(cosines, 0)
+    covered = (directions @ known.T).max(1).clip(min=0)
+
+    def gains_from(rows: np.ndarray) -> np.ndarray:
+        return weights[rows] @ (cosines[rows] - covered[rows, None]).clip(min=0)
+
+    gains = gains_from(np.arange(len(directions))).astype(np.float64)
+    chosen: list[int] = []
+    for _ in range(min(count, len(directions))):
+        scores = gains + OWN_WEIGHT * weights * (1 - covered)
+        scores[chosen] = -np.inf
+        chosen.append(best := int(scores.argmax()))
+        nearest = cosines[best].copy()
+        nearest[best] = 1
+        # Only the images that the choice now stands for change the others' gains.
+        changed = np.flatnonzero(nearest > covered)
+        gains -= gains_from(changed)
+        covered[changed] = nearest[changed]
+        gains += gains_from(changed)
+    return chosen

@@ -1,0 +1,68 @@
+"""What cross-validation said of a classifier's support images, joined to the files at hand."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fslcli.data.folders import counted
+from fslcli.data.labelled import LabelledImage
+from fslcli.report.photo_sections import Findings
+from fslcli.report.predictions import Prediction
+from fslcli.store.kinds import ClassifierFile
+
+SCORES = "support/held_out_scores"
+
+
+def support_findings(
+    file: ClassifierFile, images: list[LabelledImage], hashes: list[str], threshold: float
+) -> Findings:
+    """The classifier holds no pixels, so `images` are matched to its rows by their `hashes`."""
+    classes, names = file.class_names, file.read_names("support/names")
+    truths = [classes[label] for label in file.read("support/labels")]
+    guesses = [classes[label] if label >= 0 else None for label in file.read("support/held_out")]
+    by_content: dict[str, dict[str, str]] = {}
+    for image, content in zip(images, hashes, strict=True):
+        by_content.setdefault(content, {}).setdefault(image.label, image.path)
+
+    predictions, missing, moved = [], 0, 0
+    rows = zip(names, file.read_names("support/hashes"), truths, guesses, strict=True)
+    for (name, content, truth, guess), scores in zip(rows, _scores(file, names), strict=True):
+        paths: Mapping[str, str] = by_content.get(content, {})
+        missing += not paths
+        moved += bool(paths) and truth not in paths and not paths.keys().isdisjoint(classes)
+        path = paths.get(truth) or next(iter(paths.values()), f"{name} (missing)")
+        probability, own, familiarity = (None if np.isnan(score) else score for score in scores)
+        predictions.append(
+            Prediction(path, guess, probability, familiarity, truth=truth, truth_probability=own)
+        )
+
+    notes = []
+    if missing:
+        notes.append(f"Not among the given files: {counted(missing, 'support photo')}.")
+    if moved:
+        notes.append(
+            f"Moved to another class since: {counted(moved, 'photo')}. This page has the labels "
+            "that the classifier learned. Run `fsl adapt` again to learn the new ones."
+        )
+    if SCORES not in file.shapes:
+        notes.append(
+            "This classifier file has no held-out probabilities. Make it again to see the least "
+            "sure and the unfamiliar photos."
+        )
+    return Findings(
+        file.path.name,
+        classes,
+        predictions,
+        threshold,
+        support_report=file.info.report,
+        notes=notes,
+    )
+
+
+def _scores(file: ClassifierFile, names: list[str]) -> list[list[float]]:
+    """The guess's probability, the own class's, and the familiarity. NaN where unknown."""
+    if SCORES in file.shapes:
+        return file.read(SCORES).tolist()
+    # An earlier file lists only its suspects, whose own class got next to nothing.
+    suspects = {name: share for name, _, share in file.info.report.get("suspects", [])}
+    return [[suspects[name], 0.0, np.nan] if name in suspects else [np.nan] * 3 for name in names]
