@@ -15,7 +15,7 @@ from benchmarks.sides import (
     probe,
     pseudolabelling,
 )
-from fslcli.pipeline.inputs import DEFAULT_SUPPORT_BACKBONE
+from fslcli.settings.backbones import DINOV2_S
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def wide_cases() -> list[Case]:
             "lpftfb, DINOv2-S, 224 px",
             "plain loop",
             "epoch",
-            partial(lpftfb, DEFAULT_SUPPORT_BACKBONE, 224, 1),
+            partial(lpftfb, DINOV2_S, 224, 1),
         ),
         Case("predict, 500x375 JPEG", "timm loop", "image", partial(prediction, 32, (500, 375))),
         Case("predict, 12 MP JPEG", "timm loop", "image", partial(prediction, 16, (4000, 3000))),

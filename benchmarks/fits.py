@@ -21,10 +21,10 @@ from fslcli.methods import auto
 from fslcli.models.encoder import Encoder
 from fslcli.models.multi_layer import MultiLayerFeatures
 from fslcli.models.pretrained import spec_for
-from fslcli.pipeline.inputs import DEFAULT_SUPPORT_BACKBONE
 from fslcli.runtime.device import choose_runtime
 from fslcli.runtime.memory import keep_freed_memory
 from fslcli.settings.auto import AutoSettings
+from fslcli.settings.backbones import DINOV2_S
 
 SIDE, PATCH, FRAME = 224, 14, (640, 360)
 FITS, SHOTS, DRAWS = ("crop", "squash", "pad", "oblong"), (1, 5), 40
@@ -77,11 +77,11 @@ def accuracy(features: torch.Tensor, labels: np.ndarray, groups: list, shot: int
 @torch.no_grad()
 def main() -> None:
     keep_freed_memory()
-    encoder = Encoder(spec_for(DEFAULT_SUPPORT_BACKBONE), choose_runtime("cpu"))
+    encoder = Encoder(spec_for(DINOV2_S), choose_runtime("cpu"))
     # The same weights, in a network that takes any shape.
     weights = encoder.network.state_dict()
     encoder.network = timm.create_model(
-        DEFAULT_SUPPORT_BACKBONE, num_classes=0, img_size=SIDE, dynamic_img_size=True
+        DINOV2_S, num_classes=0, img_size=SIDE, dynamic_img_size=True
     ).eval()
     encoder.network.load_state_dict(weights)
     layers = AnyShapeFeatures(encoder)

@@ -25,10 +25,10 @@ from fslcli.methods import METHODS, cosine, felmi
 from fslcli.methods.labelhalluc import support_copies
 from fslcli.models import pretrained
 from fslcli.models.encoder import Encoder
-from fslcli.pipeline.inputs import DEFAULT_SUPPORT_BACKBONE
 from fslcli.pipeline.run import Run
 from fslcli.recipes.loop import Training
 from fslcli.runtime.device import Runtime
+from fslcli.settings.backbones import DINOV2_S
 from fslcli.settings.images import ARCHITECTURES, BackboneSpec
 from fslcli.settings.pretraining import resolve_pretraining
 from fslcli.store.file import File
@@ -459,13 +459,13 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
 
 
 def prediction(count: int, shape: tuple[int, int], bench: Bench) -> Sides:
-    """The default classifier against timm's DINOv2-S with a logistic regression."""
+    """A classifier on DINOv2-S against timm's DINOv2-S with a logistic regression."""
     import timm
 
     root = _write_photos(bench.folder / "photos", 4, count // 4, shape)
-    classifier = fslcli.adapt(support=root, **bench.options | {"force": False})
+    classifier = fslcli.adapt(support=root, backbone="small", **bench.options | {"force": False})
     model = (
-        timm.create_model(DEFAULT_SUPPORT_BACKBONE, pretrained=True, img_size=224, num_classes=0)
+        timm.create_model(DINOV2_S, pretrained=True, img_size=224, num_classes=0)
         .to(bench.device)
         .eval()
     )

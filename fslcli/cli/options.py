@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from fslcli.errors import UserError
 from fslcli.methods import METHODS
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 DATA, EPISODES, SETTINGS, RUNNING = "Data", "Episodes", "Settings", "Running"
 DATASET_HELP = "glyphs, digits, cifar-fs, fc100, mini, tiered, cub, omniglot, or a folder."
-BACKBONE_HELP = "A backbone file, a timm model, or the name of a backbone in the workspace."
+BACKBONE_HELP = (
+    "small, default, large or clip (list compares them); a timm model; NAME+NAME; a backbone "
+    "file, or its name in the workspace."
+)
 METHOD_NAMES = (
     ", ".join(
         f"{name} (transductive)" if "queries" in method.needs else name
@@ -28,6 +31,16 @@ METHOD_NAMES = (
 
 def _flag(panel: str, help: str, *names: str, **options: Any) -> Any:
     return Option(*names, help=help, rich_help_panel=panel, **options)
+
+
+def list_backbones_if_asked(value: Any) -> Any:
+    """The callback of --backbone, whether that takes one value or several."""
+    if value == "list" or (isinstance(value, list | tuple) and "list" in value):
+        from fslcli.settings.backbones import listing
+
+        emit(listing())
+        raise Exit
+    return value
 
 
 Dataset = Annotated[
@@ -47,7 +60,7 @@ Unlabeled = Annotated[
 Download = Annotated[bool, _flag(DATA, "Download a named data set if it is missing.", "--download")]
 Backbone = Annotated[
     str | None,
-    _flag(DATA, BACKBONE_HELP),
+    _flag(DATA, BACKBONE_HELP, callback=list_backbones_if_asked),
 ]
 
 Way = Annotated[int | None, _flag(EPISODES, "Classes per episode.", show_default="5")]
@@ -63,7 +76,7 @@ _PRESETS = "paper follows the published procedure; fast is a shorter one."
 Seed = Annotated[int | None, _flag(SETTINGS, "Seed of every random choice.", show_default="0")]
 Preset = Annotated[str, _flag(SETTINGS, _PRESETS)]
 MethodPreset = Annotated[
-    str | None, _flag(SETTINGS, _PRESETS, show_default="paper; fast with --support")
+    str | None, _flag(SETTINGS, _PRESETS, show_default="paper; fast for dc and with --support")
 ]
 Set = Annotated[
     list[str] | None,

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fslcli.errors import UserError, short_list
-from fslcli.models import pretrained, winograd
+from fslcli.models import pretrained, torchvision_models, winograd
+from fslcli.models.combined import CombinedNetwork
 from fslcli.models.conv4 import Conv4
 from fslcli.models.resnet12 import ResNet12
+from fslcli.models.weights import load_weights, weights_of
 from fslcli.models.wrn28 import WideResNet28
 from fslcli.runtime.device import Runtime
+from fslcli.settings.backbones import is_combined
 from fslcli.settings.images import BackboneSpec
 
 NETWORKS = {"resnet12": ResNet12, "wrn28": WideResNet28, "conv4": Conv4}
@@ -21,53 +23,51 @@ CPU_BATCH_PIXELS, CUDA_BATCH_PIXELS = 2**18, 2**22
 _CORNERS = ((0, 0), (1, 1), (0, 1), (1, 0))
 
 
+def _network(spec: BackboneSpec, has_weights: bool, download: bool) -> nn.Module:
+    if spec.name in NETWORKS:
+        return NETWORKS[spec.name](spec.width, spec.size, spec.dropout)
+    if spec.name.startswith(torchvision_models.PREFIX):
+        return torchvision_models.create(spec)
+    if is_combined(spec.name):
+        assert has_weights or not download, "combined.download gives the weights"
+        return CombinedNetwork(spec, empty=has_weights)
+    if has_weights:
+        return pretrained.architecture(spec, empty=True)
+    return pretrained.create(spec, download)
+
+
 class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
 
     def __init__(
-        self, spec: BackboneSpec, runtime: Runtime, weights: Mapping[str, np.ndarray] | None = None
+        self,
+        spec: BackboneSpec,
+        runtime: Runtime,
+        weights: Mapping[str, np.ndarray] | None = None,
+        download: bool = True,
     ) -> None:
-        """Without weights, our architectures start at random and timm's are downloaded."""
+        """Without weights, the network starts at random, unless timm's are downloaded."""
         super().__init__()
         self.spec, self.runtime = spec, runtime
-        if spec.name in NETWORKS:
-            self.network: nn.Module = NETWORKS[spec.name](spec.width, spec.size, spec.dropout)
-        else:
-            self.network = pretrained.create(spec, download=weights is None)
+        self.network = _network(spec, weights is not None, download)
         if weights is not None:
-            self._load(weights)
-        self.dimension = int(getattr(self.network, "head_hidden_size", self.network.num_features))  # type: ignore[arg-type]
+            load_weights(self.network, weights, spec.name)
+        self.block_sizes = (
+            self.network.block_sizes
+            if isinstance(self.network, CombinedNetwork)
+            else [pretrained.feature_count(self.network)]
+        )
+        """The lengths of the features' blocks. A combined backbone has one for each member."""
+        self.dimension = sum(self.block_sizes)
         if runtime.device.type == "cpu" and runtime.dtype == torch.float32:
             winograd.accelerate(self.network)
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.to(runtime.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
-    def _load(self, weights: Mapping[str, np.ndarray]) -> None:
-        expected = self.network.state_dict()
-        problems = [
-            f"{name} is missing"
-            for name in expected
-            if name not in weights and "num_batches_tracked" not in name
-        ]
-        problems += [f"{name} is not part of it" for name in weights if name not in expected]
-        problems += [
-            f"{name} has the shape {weights[name].shape}, not {tuple(tensor.shape)}"
-            for name, tensor in expected.items()
-            if name in weights and weights[name].shape != tensor.shape
-        ]
-        if problems:
-            raise UserError(f"The weights do not fit {self.spec.name}: {short_list(problems, 3)}.")
-        self.network.load_state_dict(
-            expected | {name: torch.from_numpy(array) for name, array in weights.items()}
-        )
-
     def weights(self) -> dict[str, np.ndarray]:
-        return {
-            name: tensor.cpu().numpy().copy(order="C")
-            for name, tensor in self.network.state_dict().items()
-        }
+        return weights_of(self.network)
 
     def pixels(self, images: Tensor) -> Tensor:
         """uint8 [image, height, width, 3] to [image, 3, side, side] in 0 to 1."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fslcli.models.combined import CombinedNetwork
 from fslcli.models.encoder import Encoder
 from fslcli.models.staged import StagedNetwork
 
@@ -32,9 +33,17 @@ class MultiLayerFeatures(nn.Module):
         super().__init__()
         self.encoder, self.middle = encoder, middle
 
-    def _feature_maps(self, inputs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    def _blocks_and_maps(self, inputs: Tensor) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The middle layers of a combined backbone are its first member's."""
+        network = self.encoder.network
+        if isinstance(network, CombinedNetwork):
+            features, maps = self._feature_maps(network.members[0], inputs)
+            return network.blocks(inputs, features), maps
+        features, maps = self._feature_maps(network, inputs)
+        return [features.float()], maps
+
+    def _feature_maps(self, network: Any, inputs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         """The usual features, and the maps [image, channel, height, width] of middle layers."""
-        network: Any = self.encoder.network
         if self.middle and isinstance(network, StagedNetwork):
             maps = [inputs]
             for stage in network.stages():
@@ -47,15 +56,15 @@ class MultiLayerFeatures(nn.Module):
     def groups(self, pixels: Tensor) -> list[list[Tensor]]:
         """Four groups of blocks [image, value], or only the first without middle layers:
 
-        1. The usual features.
+        1. The usual features, with a block for each member of a combined backbone.
         2. Each middle layer's mean and standard deviation over the whole image.
         3. Each middle layer's mean over the centre.
         4. One late layer's means over the four quarters of the centre.
         """
         with self.encoder.runtime.autocast():
-            features, maps = self._feature_maps(self.encoder.normalise(pixels))
+            usual, maps = self._blocks_and_maps(self.encoder.normalise(pixels))
         if not maps:
-            return [[features.float()]]
+            return [usual]
         whole, centres = [], []
         for layer in (layer.float() for layer in maps):
             height, width = layer.shape[2:]
@@ -66,7 +75,7 @@ class MultiLayerFeatures(nn.Module):
         halves = slice((late.shape[2] + 1) // 2), slice(late.shape[2] // 2, None)
         quarters = [late[..., rows, columns].mean((2, 3)) for rows in halves for columns in halves]
         centre_means = [centre.mean((2, 3)) for centre in centres]
-        return [[features.float()], whole, centre_means, [torch.cat(quarters, dim=1)]]
+        return [usual, whole, centre_means, [torch.cat(quarters, dim=1)]]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.from_pixels(self.encoder.clean(images))

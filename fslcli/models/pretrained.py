@@ -1,6 +1,7 @@
 """Backbones from timm: its own models, and those named `hf-hub:OWNER/REPO` or `local-dir:PATH`."""
 
 import re
+from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from torch import nn
 
 from fslcli.errors import UserError, unknown
+from fslcli.settings.backbones import JOINT_MODELS, NAMED
 from fslcli.settings.base import build
 from fslcli.settings.images import BackboneSpec
 
-MAX_DEFAULT_SIZE = 224
+MAX_DEFAULT_SIZE, MAX_SUGGESTIONS = 224, 4
 CUSTOM_TAG = "custom-"
 """Starts the tag of weights from a repository or a folder, as in resnet18.custom-1a2b3c4d.
 
@@ -20,13 +22,30 @@ A stored file holds only such a name, so loading it builds timm's architecture a
 """
 
 
-def _registry_name(name: str) -> str:
+def _unknown_backbone(name: str) -> UserError:
+    """Suggest our own names first, then timm's that hold every word of it, then similar ones."""
+    import timm
+
+    lowered, models = name.lower().partition(".")[0], timm.list_models(pretrained=True)
+    architectures = list(dict.fromkeys(model.partition(".")[0] for model in models))
+    words = re.findall(r"[a-z0-9]{2,}", lowered)
+    ours = get_close_matches(lowered, [*NAMED, *JOINT_MODELS], n=2, cutoff=0.7)
+    containing = [model for model in architectures if words and all(w in model for w in words)]
+    similar = get_close_matches(lowered, architectures, MAX_SUGGESTIONS, cutoff=0.7)
+    close = list(dict.fromkeys([*ours, *sorted(containing, key=len), *similar]))[:MAX_SUGGESTIONS]
+    hint = f"Did you mean {' or '.join(close)}? " if close else ""
+    return UserError(
+        f"Unknown backbone file or timm model '{name}'. {hint}`--backbone list` shows the choices."
+    )
+
+
+def registry_name_of(name: str) -> str:
     """The name under which timm builds this network."""
     import timm
 
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
-        raise unknown("backbone file or timm model", name, timm.list_models())
+        raise _unknown_backbone(name)
     if not tag or tag.startswith(CUSTOM_TAG):
         return architecture
     if name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
@@ -71,8 +90,8 @@ def _can_resize(registry_name: str, trained_size: int, size: int) -> bool:
     return True
 
 
-def _spec(name: str, config: Any, size: int | None, shown_name: str) -> BackboneSpec:
-    registry_name, trained_size = _registry_name(name), config.input_size[-1]
+def spec_from_config(name: str, config: Any, size: int | None, shown_name: str) -> BackboneSpec:
+    registry_name, trained_size = registry_name_of(name), config.input_size[-1]
     if config.input_size[0] != 3:
         raise UserError(f"{shown_name} does not take RGB images.")
     values = {
@@ -101,10 +120,10 @@ def spec_for(name: str, size: int | None = None) -> BackboneSpec:
     """
     import timm
 
-    config = timm.get_pretrained_cfg(_registry_name(name))
+    config = timm.get_pretrained_cfg(registry_name_of(name))
     if config is None or not config.has_weights or f".{CUSTOM_TAG}" in name:
         raise UserError(f"timm has no pretrained weights for {name}.")
-    return _spec(name, config, size, name)
+    return spec_from_config(name, config, size, name)
 
 
 def custom_spec(source: str, tag: str, size: int | None = None) -> BackboneSpec:
@@ -120,23 +139,42 @@ def custom_spec(source: str, tag: str, size: int | None = None) -> BackboneSpec:
         raise UserError(f"timm could not read the config.json of {source}: {error!r}") from None
     if not (re.fullmatch(r"\w+", str(architecture)) and is_model(architecture)):
         raise UserError(f"{source} is a {architecture!r}, which this version of timm lacks.")
-    return _spec(f"{architecture}.{CUSTOM_TAG}{tag}", config, size, source)
+    return spec_from_config(f"{architecture}.{CUSTOM_TAG}{tag}", config, size, source)
 
 
 def create(spec: BackboneSpec, download: bool) -> nn.Module:
     """The network without its classifier, with timm's weights or else with random ones."""
+    return _load(registry_name_of(spec.name), spec) if download else architecture(spec)
+
+
+def architecture(spec: BackboneSpec, keep_head: bool = False, empty: bool = False) -> nn.Module:
+    """The network with random weights. `empty` says that others are about to be loaded.
+
+    A plain vision transformer is then left on the meta device, which spares seconds of random
+    numbers. Other networks compute buffers as they are built, which are not among the weights.
+    """
     import timm
 
-    name = _registry_name(spec.name)
-    if download:
-        return _load(name, spec)
-    return timm.create_model(name, num_classes=0, **_size_argument(name, spec.size))
+    name = registry_name_of(spec.name)
+    arguments = _size_argument(name, spec.size)
+    if not keep_head:
+        arguments["num_classes"] = 0
+    if empty and timm.models.is_model_in_modules(name, ["vision_transformer"]):
+        with torch.device("meta"):
+            return timm.create_model(name, weight_init="skip", **arguments)
+    return timm.create_model(name, **arguments)
+
+
+def feature_count(network: Any) -> int:
+    """The length of a network's output."""
+    has_head = getattr(network, "num_classes", 0)
+    return int(has_head or getattr(network, "head_hidden_size", network.num_features))
 
 
 def _load(source: str, spec: BackboneSpec) -> nn.Module:
     import timm
 
-    size_argument = _size_argument(_registry_name(spec.name), spec.size)
+    size_argument = _size_argument(registry_name_of(spec.name), spec.size)
     try:
         return timm.create_model(source, pretrained=True, num_classes=0, **size_argument)
     except (AssertionError, RuntimeError) as error:
@@ -157,6 +195,6 @@ def custom_weights(source: str, spec: BackboneSpec) -> dict[str, np.ndarray]:
     except (AssertionError, RuntimeError):
         raise UserError(
             f"The model_args in the config.json of {source} change its architecture. fsl stores "
-            f"only the name {_registry_name(spec.name)}, so it cannot use this model."
+            f"only the name {registry_name_of(spec.name)}, so it cannot use this model."
         ) from None
     return {name: tensor.numpy() for name, tensor in rebuilt.state_dict().items()}

@@ -1,36 +1,29 @@
-"""Backbone files: pretrained here, or taken from timm."""
+"""Backbone files: taken from timm, or out of a classifier."""
 
-import shutil
-import time
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from fslcli.data.photos import content_hash
 from fslcli.errors import UserError
-from fslcli.pipeline.images import Dataset, images_for
 from fslcli.pipeline.run import Run
-from fslcli.runtime import distributed
-from fslcli.runtime.progress import note, progress
+from fslcli.runtime.progress import note
+from fslcli.settings.backbones import DOWNLOAD_MB, is_combined, members_of, text_member
 from fslcli.settings.base import values_of
-from fslcli.settings.pretraining import LATER_PHASE_SETTINGS, PretrainSettings
-from fslcli.store.atomic import replacing
-from fslcli.store.cache import Entry
-from fslcli.store.file import digest
+from fslcli.store.file import File, digest
 from fslcli.store.info import BackboneInfo
-from fslcli.store.kinds import BackboneFile, ImagesFile
+from fslcli.store.kinds import BackboneFile, ClassifierFile
 from fslcli.store.workspace import Workspace
-from fslcli.store.writing import Content, in_group
+from fslcli.store.writing import Arrays, Content, in_group
 
-if TYPE_CHECKING:
-    from fslcli.recipes.loop import Training
-
-CHECKPOINT, SECONDS_BETWEEN_SAVES = "training.pt", 30.0
 CUSTOM_PREFIXES = ("hf-hub:", "local-dir:")
 """timm's names for weights in a Hugging Face repository and in a folder."""
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".tar")
+NETWORK_GROUPS = ("weights", "text")
+FROM_CLASSIFIER = "classifier"
+"""The setting of a backbone that was taken out of a classifier."""
 
 
 class TimmInfo(BackboneInfo):
@@ -55,13 +48,22 @@ def source_identity(name: str) -> str:
 
 def timm_info(name: str, size: int | None = None) -> TimmInfo:
     """What a timm model's file will say of itself. This downloads no weights."""
-    from fslcli.models import pretrained
+    from fslcli.models import combined, pretrained
 
     if name.startswith(CUSTOM_PREFIXES):
         spec = pretrained.custom_spec(name, digest(source_identity(name))[:8], size)
+    elif is_combined(name):
+        spec = combined.spec_for(name, size)
     else:
         spec = pretrained.spec_for(name, size)
-    return TimmInfo(spec=spec, dataset="", recipe="timm", outside_data=True, source=name)
+    return TimmInfo(
+        spec=spec,
+        dataset="",
+        recipe="timm",
+        outside_data=True,
+        text_block=text_member(spec.name),
+        source=name,
+    )
 
 
 def timm_backbone(workspace: Workspace, info: BackboneInfo) -> BackboneFile:
@@ -72,6 +74,9 @@ def timm_backbone(workspace: Workspace, info: BackboneInfo) -> BackboneFile:
     def make(scratch: Path) -> Content:
         from fslcli.models import pretrained
 
+        _announce_download(info.spec.name)
+        if is_combined(info.spec.name):
+            return _combined_content(info)
         weights = pretrained.custom_weights(source, info.spec) if is_custom else None
         return content_for(info, weights)
 
@@ -83,6 +88,76 @@ def timm_backbone(workspace: Workspace, info: BackboneInfo) -> BackboneFile:
     return run.get_or_make(run.entry(BackboneFile, info.spec.name, settings, {}), make)
 
 
+def _announce_download(name: str) -> None:
+    from fslcli.models.combined import is_downloaded
+
+    known = [member for member in members_of(name) if member in DOWNLOAD_MB]
+    if missing := [member for member in known if not is_downloaded(member)]:
+        size = sum(DOWNLOAD_MB[member] for member in missing)
+        note(
+            f"Downloading {size:,} MB from huggingface.co, once: {' and '.join(missing)}. "
+            "`--backbone list` shows the choices."
+        )
+
+
+def _combined_content(info: BackboneInfo) -> Content:
+    from fslcli.models import combined
+
+    weights, text = combined.download(info.spec)
+    blocks = combined.CombinedNetwork(info.spec, empty=True).block_sizes
+    arrays = in_group("weights", weights) | in_group("text", text)
+    return Content(arrays, info.model_copy(update={"blocks": blocks}))
+
+
+def backbone_arrays(backbone: BackboneFile) -> Arrays:
+    """What a classifier stores of its backbone: enough to make the backbone's file again."""
+    arrays: Arrays = {
+        "backbone/about": [json.dumps(backbone.about)],
+        "backbone/fingerprint": [backbone.fingerprint],
+    }
+    for name in backbone.shapes:
+        if name.partition("/")[0] not in NETWORK_GROUPS:
+            arrays[f"backbone/arrays/{name}"] = backbone.read(name)
+    return arrays | _network_arrays(backbone)
+
+
+def _network_arrays(file: File) -> Arrays:
+    return {
+        f"{group}/{name}": array
+        for group in NETWORK_GROUPS
+        for name, array in file.read_group(group).items()
+    }
+
+
+def backbone_from_classifier(workspace: Workspace, classifier: ClassifierFile) -> BackboneFile:
+    """A classifier's backbone, prepared as it was for that. This needs no other file.
+
+    It has the fingerprint of the original, so features are shared with that. For a classifier that
+    was fine-tuned, or written by 1.0.0, it is a new backbone with the classifier's weights.
+    """
+    classifier.require_intact()
+    info = classifier.backbone.model_copy(update={"decoding": None})
+    if "backbone/about" in classifier.shapes:
+        fingerprints = classifier.read_names("backbone/fingerprint")
+        for stored in workspace.files(BackboneFile):
+            if stored.stated_fingerprint in fingerprints and stored.intact:
+                return stored.prepared_as(classifier.backbone)
+        try:
+            info = BackboneInfo.model_validate_json(
+                "".join(classifier.read_names("backbone/about"))
+            )
+        except ValidationError:
+            raise classifier.damaged("/backbone/about does not describe a backbone") from None
+
+    def make(scratch: Path) -> Content:
+        return Content(_network_arrays(classifier) | classifier.read_group("backbone/arrays"), info)
+
+    # Not under the original's key: a stranger's file could then replace a named model's weights.
+    run, settings = Run(workspace), {FROM_CLASSIFIER: classifier.fingerprint}
+    entry = run.entry(BackboneFile, info.title, settings, {})
+    return run.get_or_make(entry, make).prepared_as(classifier.backbone)
+
+
 def content_for(info: BackboneInfo, weights: dict[str, np.ndarray] | None) -> Content:
     """Load weights into their network, which checks them. Without any, timm downloads them."""
     from fslcli.models.encoder import Encoder
@@ -91,104 +166,3 @@ def content_for(info: BackboneInfo, weights: dict[str, np.ndarray] | None) -> Co
     runtime = choose_runtime("cpu")
     with runtime.seeded(0):
         return Content(in_group("weights", Encoder(info.spec, runtime, weights).weights()), info)
-
-
-def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) -> BackboneFile:
-    images = images_for(run.workspace, dataset, settings.backbone, split_seed=settings.seed)
-    if "base" not in images.identities:
-        raise UserError(
-            f"{dataset.name} has no base classes to pretrain on. "
-            "Evaluate on it with `fsl adapt --dataset`."
-        )
-
-    label = f"{images.info.dataset}-{settings.backbone.name}-{settings.recipe}-{settings.epochs}ep"
-    entry = run.entry(BackboneFile, label, values_of(settings), {"images": images})
-    first_phase = _first_phase_folder(run, entry)
-
-    def make(scratch: Path) -> Content:
-        if run.force and distributed.is_main():
-            shutil.rmtree(first_phase, ignore_errors=True)
-        training = _train(run, images, settings, scratch / CHECKPOINT, first_phase / CHECKPOINT)
-        if distributed.is_main():
-            shutil.rmtree(first_phase, ignore_errors=True)
-        curve = {
-            name: np.array([epoch[name] for epoch in training.curve]) for name in training.curve[-1]
-        }
-        arrays = in_group("weights", training.encoder.weights()) | in_group("curve", curve)
-        arrays["classes"] = images.read_names("base/classes")
-        info = BackboneInfo(
-            spec=settings.backbone,
-            dataset=dataset.name,
-            recipe=settings.recipe,
-            generations=settings.distill.generations,
-            fill=settings.augment.fill,
-        )
-        return Content(
-            arrays, info, training.runtime.provenance() | {"processes": distributed.world_size()}
-        )
-
-    return run.get_or_make(entry, make)
-
-
-def _first_phase_folder(run: Run, entry: Entry[BackboneFile]) -> Path:
-    """Where the end of the first phase is saved, for all runs that differ only after it.
-
-    A run that exhausts memory in its second phase can thus go on with a smaller batch.
-    """
-    shared = {
-        key: value for key, value in entry.settings.items() if key not in LATER_PHASE_SETTINGS
-    }
-    return run.workspace.scratch(run.entry(BackboneFile, "", shared, entry.inputs, "phase").series)
-
-
-def _save(training: "Training", checkpoint: Path) -> None:
-    if distributed.is_main():
-        with replacing(checkpoint) as draft, draft.open("wb") as file:
-            training.save(file)
-
-
-def _train(
-    run: Run, images: ImagesFile, settings: PretrainSettings, latest: Path, first_phase: Path
-) -> "Training":
-    """`latest` and `first_phase` are checkpoints, which are resumed from and written."""
-    from fslcli.data.bank import ImageBank
-    from fslcli.recipes.loop import Training
-    from fslcli.recipes.validation import Validation
-
-    runtime, validation = run.runtime(), None
-    if settings.val_episodes and "val" in images.identities and distributed.is_main():
-        val_split = (
-            images.map("val/images"),
-            images.read("val/labels"),
-            images.read_names("val/classes"),
-        )
-        validation = Validation(*val_split, settings.val_episodes)
-    with runtime.seeded(settings.seed):
-        bank = ImageBank(images.map("base/images"), runtime.device)
-        training = Training(settings, bank, images.read("base/labels"), runtime)
-        # Machines may mount the workspace at different paths, so only the choice is shared.
-        has_latest, has_first_phase = distributed.broadcast((latest.exists(), first_phase.exists()))
-        if has_latest or has_first_phase:
-            training.load(latest if has_latest else first_phase)
-            note(f"Resuming in epoch {training.epoch + 1}, after step {training.step}.")
-        saved_at = time.monotonic()
-        total, done = training.images_before(training.epochs), training.images_seen
-        with progress("Pretraining", total, "image", done, training.cost_of_first) as advance:
-            for count in training.run(validation or (lambda encoder: {})):
-                advance(count, _status(training))
-                if training.ends_first_phase:
-                    _save(training, first_phase)
-                if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
-                    _save(training, latest)
-                    saved_at = time.monotonic()
-    return training
-
-
-def _status(training: "Training") -> str:
-    if not training.curve:
-        return ""
-    latest = training.curve[-1]
-    status = f"epoch {len(training.curve)}/{training.epochs}: loss {latest['loss']:.2f}"
-    if scores := [f"{value:.1f}" for name, value in latest.items() if name.startswith("val")]:
-        status += f", val {'/'.join(scores)}%"
-    return status

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fslcli.engine.method import Method
 from fslcli.errors import UserError
 from fslcli.pipeline.backbones import timm_backbone
 from fslcli.pipeline.features import evaluated_images, features_for
@@ -13,12 +14,13 @@ from fslcli.pipeline.sources import SOURCE_KINDS, NoSource, SourceFile, find_sou
 from fslcli.pipeline.support import SupportSet, support_features
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import note
+from fslcli.settings.backbones import is_combined
 from fslcli.settings.base import Overrides, as_toml, build, flatten
 from fslcli.settings.images import ExtractSettings, InputSettings
 from fslcli.store.info import BackboneInfo
 from fslcli.store.kinds import BackboneFile, FeaturesFile, LabelsFile
 
-DEFAULT_SUPPORT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
+SUPPORT_BACKBONE, SUPPORT_BACKBONE_FOR_FINE_TUNING = "default", "small"
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,9 @@ class InputFlags:
                 "--support is one task, which one process does. Run it without torchrun."
             )
         support = SupportSet.read(self.support, self.unlabeled, self.data, settings)
-        backbone = self.backbone or (None if self.paths else DEFAULT_SUPPORT_BACKBONE)
+        backbone = self.backbone or (None if self.paths else SUPPORT_BACKBONE)
         source = find_source(run.workspace, self.paths, None, backbone, ["backbone"], size)
-        return Inputs(run, source, support=support)
+        return Inputs(run, source, support=support, is_default=not (self.backbone or self.paths))
 
     def _find_episodes(
         self,
@@ -120,6 +122,24 @@ class Inputs:
     support: SupportSet | None = None
     given_settings: Overrides = field(default_factory=dict)
     """The values of `InputSettings` that the user gave."""
+    is_default: bool = False
+    """The user named no backbone for their support set."""
+
+    def for_method(self, method: Method) -> "Inputs":
+        """Fine-tuning trains one network, so it and its teacher have another default backbone."""
+        if self.is_default and (method.fine_tunes or method.needs_teacher):
+            size = self.settings.size if "size" in self.given_settings else None
+            source = find_source(
+                self.run.workspace, (), None, SUPPORT_BACKBONE_FOR_FINE_TUNING, ["backbone"], size
+            )
+            return replace(self, source=source, is_default=False)
+        if method.fine_tunes and self.backbone and is_combined(self.backbone.spec.name):
+            raise UserError(
+                f"{self.backbone.title} cannot be fine-tuned: that takes a single network without "
+                "a text tower. Use `--backbone small` or a timm model, or a method that leaves the "
+                "backbone as it is, such as auto."
+            )
+        return self
 
     @property
     def backbone(self) -> BackboneInfo | None:
@@ -152,7 +172,7 @@ class Inputs:
         if self.backbone and isinstance(self.source, BackboneFile | BackboneInfo):
             if self.backbone.recipe == "timm":
                 keys += ["fit", "size"]
-            elif self.support:
+            elif self.support or not self.backbone.dataset:
                 keys += ["fit"]
         return keys
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fslcli.errors import UserError
-from fslcli.pipeline.backbones import CUSTOM_PREFIXES, source_identity, timm_info
+from fslcli.pipeline.backbones import CUSTOM_PREFIXES, FROM_CLASSIFIER, source_identity, timm_info
 from fslcli.pipeline.images import Dataset
 from fslcli.pipeline.run import PathLike
 from fslcli.runtime.progress import note
+from fslcli.settings.backbones import full_name
 from fslcli.settings.images import ARCHITECTURES
 from fslcli.store.file import File
 from fslcli.store.info import BackboneInfo
@@ -36,6 +37,8 @@ def find_source(
     For a timm model that is not in the workspace yet, the result is its description.
     `size` is the input size that was asked for, which only a timm model's name leaves open.
     """
+    if backbone and not _is_path(backbone) and not backbone.startswith(CUSTOM_PREFIXES):
+        backbone = full_name(backbone)
     if paths:
         file = _last_in_pipeline(workspace, [open_file(path, *kinds) for path in paths])
         if backbone and not (_is_called(file, backbone) or _comes_from(workspace, file, backbone)):
@@ -50,7 +53,7 @@ def find_source(
             if stored.settings.get("source") == identity and _fits_size(stored, size):
                 return stored
         return timm_info(backbone, size)
-    if backbone and (Path(backbone).is_file() or "/" in backbone or backbone.endswith(".h5")):
+    if backbone and _is_path(backbone):
         in_workspace = workspace.root / backbone
         is_there = in_workspace.is_file() and not Path(backbone).exists()
         return _require_size(BackboneFile(in_workspace if is_there else backbone), size)
@@ -66,6 +69,10 @@ def find_source(
         f"{workspace.root} holds no {backbone or 'backbone'} to start from. "
         "Run `fsl pretrain` or `fsl import` first, or name a timm model with --backbone."
     )
+
+
+def _is_path(backbone: str) -> bool:
+    return Path(backbone).is_file() or "/" in backbone or backbone.endswith(".h5")
 
 
 def _fits_size(file: BackboneFile, size: int | None) -> bool:
@@ -89,6 +96,8 @@ def starting_points(
     features = workspace.files(FeaturesFile)
     found: list[BackboneFile | FeaturesFile] = []
     for stored in workspace.files(BackboneFile):
+        if FROM_CLASSIFIER in stored.settings:  # Its name says nothing certain about its weights.
+            continue
         # A timm model's name means one input size, whichever others the workspace holds.
         is_named_timm = stored.info.recipe == "timm" and stored.info.spec.name == backbone
         if not is_named_timm or _fits_size(stored, size):
@@ -134,7 +143,9 @@ def made_from(files: Sequence[FileT], role: str, *sources: File) -> list[FileT]:
 
 def _is_called(file: SourceFile, name: str) -> bool:
     """Whether `name` is the backbone's architecture or title, or the file's name or key prefix."""
-    names = (file.backbone.spec.name, file.backbone.title) if file.backbone else ("imported",)
+    origin = file.info.origin if isinstance(file, FeaturesFile) else None
+    imported = ("imported", origin.name) if origin else ("imported",)
+    names = (file.backbone.spec.name, file.backbone.title) if file.backbone else imported
     return name in (*names, file.path.name) or (len(name) >= 4 and file.key.startswith(name))
 
 

@@ -30,7 +30,7 @@ class BackboneSpec(Settings):
     """All that is needed, beside the weights, to turn an image into features."""
 
     name: str = setting(
-        "resnet12", "resnet12, wrn28 (WRN-28-10), conv4 or a timm model.", pattern=r"^[\w.-]+$"
+        "resnet12", "resnet12, wrn28 (WRN-28-10), conv4 or a timm model.", pattern=r"^[\w.+-]+$"
     )
     width: float = setting(
         1.0, "Multiplies the channel counts of resnet12, wrn28 and conv4.", gt=0, le=8

@@ -7,7 +7,7 @@ from fslcli.errors import UserError
 from fslcli.pipeline.inputs import InputFlags
 from fslcli.pipeline.labels import labels_for
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
-from fslcli.pipeline.settings import resolve_pseudolabel
+from fslcli.pipeline.settings import PSEUDOLABEL, resolve_pseudolabel
 from fslcli.pipeline.soft_labels import write_soft_labels
 from fslcli.runtime import distributed
 from fslcli.settings.base import Overrides, with_flags
@@ -46,7 +46,7 @@ def pseudolabel(
         raise UserError("Give the images to label with --unlabeled.")
     overrides = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
     flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
-    inputs = flags.find(run, SOURCE_KINDS, overrides=overrides)
+    inputs = flags.find(run, SOURCE_KINDS, overrides=overrides).for_method(PSEUDOLABEL)
     config = resolve_pseudolabel(inputs, preset, overrides)
     run.check_output("labels")
     labels = labels_for(run, inputs.features(with_images=True), config)
@@ -57,4 +57,4 @@ def pseudolabel(
 
 def show_config(run: Run, flags: InputFlags, preset: str | None, overrides: Overrides) -> str:
     inputs = flags.find(run, SOURCE_KINDS, required=False, overrides=overrides)
-    return resolve_pseudolabel(inputs, preset, overrides).to_toml()
+    return resolve_pseudolabel(inputs.for_method(PSEUDOLABEL), preset, overrides).to_toml()

@@ -42,15 +42,30 @@ class BackboneInfo(Info):
     fill: str | None = None
     decoding: Decoding | None = None
     """Set in the files that are made from a support set."""
+    blocks: list[int] | None = None
+    """For a combined backbone, the length of each member's block of the features."""
+    text_block: int | None = None
+    """The position of the block that the text tower's embeddings match, if there is a tower."""
+    name: str | None = None
+    """What the user called an imported checkpoint, or the function that makes their backbone."""
 
     @property
     def title(self) -> str:
         """Such as resnet12x0.5."""
+        if self.name:
+            return self.name
         return self.spec.name if self.spec.width == 1 else f"{self.spec.name}x{self.spec.width:g}"
 
 
 OptionalBackbone = Annotated[BackboneInfo | None, BeforeValidator(lambda value: value or None)]
 """Imported features have no backbone, which is stored as nothing or as an empty object."""
+
+
+class Origin(Info):
+    """What a table says of features or predictions that no backbone file gave."""
+
+    name: str
+    outside_data: bool | None = None
 
 
 class FeaturesInfo(Info):
@@ -69,6 +84,7 @@ class FeaturesInfo(Info):
     """The blocks of the usual features and of /<split>/middle, if the file has that array."""
     caveats: list[str] | None = None
     """What a table must say beside results from these features."""
+    origin: Origin | None = None
 
 
 class LabelsInfo(Info):
@@ -89,6 +105,7 @@ class ResultsInfo(Info):
     caveats: list[str] | None = None
     teachers: str | None = None
     """Identifies the teachers that the method started from."""
+    origin: Origin | None = None
 
 
 class HeadTransform(Info):

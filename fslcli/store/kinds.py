@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import ValidationError
 
 from fslcli.errors import UserError
-from fslcli.settings.episodes import EpisodeSettings
+from fslcli.settings.backbones import members_of, text_member
+from fslcli.settings.episodes import OMITTED_WHEN_OFF, PADDING, EpisodeSettings
 from fslcli.settings.images import SPLITS
 from fslcli.store.file import File
 from fslcli.store.hdf5 import in_blocks
@@ -28,10 +29,15 @@ from fslcli.store.info import (
 if TYPE_CHECKING:
     from fslcli.engine.classifier import Classifier
     from fslcli.models.encoder import Encoder
+    from fslcli.models.text import TextEncoder
     from fslcli.runtime.device import Runtime
 
 InfoT = TypeVar("InfoT", bound=Info)
-EPISODE_KEYS = tuple(f"episode.{name}" for name in EpisodeSettings.model_fields)
+EPISODE_KEYS = tuple(
+    key
+    for name in EpisodeSettings.model_fields
+    if (key := f"episode.{name}") not in OMITTED_WHEN_OFF
+)
 
 
 class TypedFile(File, Generic[InfoT]):
@@ -116,6 +122,9 @@ class BackboneFile(TypedFile[BackboneInfo]):
     def load_encoder(self, runtime: "Runtime") -> "Encoder":
         return _load_encoder(self, self.info, runtime)
 
+    def load_text_encoder(self, runtime: "Runtime") -> "TextEncoder":
+        return _load_text_encoder(self, self.info, runtime)
+
 
 def _load_encoder(file: File, backbone: BackboneInfo, runtime: "Runtime") -> "Encoder":
     from fslcli.models.encoder import Encoder
@@ -124,6 +133,20 @@ def _load_encoder(file: File, backbone: BackboneInfo, runtime: "Runtime") -> "En
     try:
         with runtime.seeded(0):  # Building a network draws from the caller's random state.
             return Encoder(backbone.spec, runtime, weights)
+    except UserError as error:
+        raise UserError(f"{file.path}: {error}") from None
+
+
+def _load_text_encoder(file: File, backbone: BackboneInfo, runtime: "Runtime") -> "TextEncoder":
+    name = backbone.spec.name
+    if (position := text_member(name)) is None:
+        raise UserError(
+            f"{name} has no text tower. The backbones default, large and clip have one."
+        )
+    from fslcli.models.text import TextEncoder
+
+    try:
+        return TextEncoder(members_of(name)[position], file.read_group("text"), runtime)
     except UserError as error:
         raise UserError(f"{file.path}: {error}") from None
 
@@ -215,6 +238,11 @@ class EpisodesFile(TypedFile[InfoT]):
     def episode_count(self) -> int:
         return int(self.settings["episode.count"])
 
+    def read_episode(self, name: str, episode: int) -> np.ndarray:
+        """One episode's rows or labels, without their padding."""
+        values = self.read(name, episode)
+        return np.asarray(values[values != PADDING])
+
     def check_episode(self, episode: int) -> None:
         if not 0 <= episode < self.episode_count:
             raise UserError(
@@ -231,8 +259,10 @@ class LabelsFile(EpisodesFile[LabelsInfo]):
         return self.info.backbone
 
     def read_teachers(self, episodes: range) -> tuple[np.ndarray, np.ndarray]:
-        rows = slice(episodes.start, episodes.stop)
-        return self.read("teacher/weight", rows), self.read("teacher/bias", rows)
+        """The episodes must have equally many classes."""
+        ways = len(self.read_episode("episode_classes", episodes.start))
+        part = slice(episodes.start, episodes.stop), slice(ways)
+        return self.read("teacher/weight", part), self.read("teacher/bias", part)
 
 
 class ResultsFile(EpisodesFile[ResultsInfo]):
@@ -242,7 +272,12 @@ class ResultsFile(EpisodesFile[ResultsInfo]):
         """Each episode's accuracy, in percent."""
         self.require_intact()
         blocks = zip(in_blocks(self.map("predicted")), in_blocks(self.map("truth")), strict=True)
-        return np.concatenate([100 * (predicted == truth).mean(1) for predicted, truth in blocks])
+        return np.concatenate(
+            [
+                100 * (predicted == truth).mean(1, where=truth != PADDING)
+                for predicted, truth in blocks
+            ]
+        )
 
 
 class ClassifierFile(TypedFile[ClassifierInfo]):
@@ -256,6 +291,9 @@ class ClassifierFile(TypedFile[ClassifierInfo]):
     def support_hashes(self) -> set[str] | None:
         """The hashes of the image files that it was trained on, if it records them."""
         return set(self.read_names("support/hashes")) if "support/hashes" in self.shapes else None
+
+    def load_text_encoder(self, runtime: "Runtime") -> "TextEncoder":
+        return _load_text_encoder(self, self.backbone, runtime)
 
     def load(self, runtime: "Runtime") -> "Classifier":
         from fslcli.engine.classifier import Classifier
