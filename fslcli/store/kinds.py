@@ -292,6 +292,9 @@ class ClassifierFile(TypedFile[ClassifierInfo]):
         """The hashes of the image files that it was trained on, if it records them."""
         return set(self.read_names("support/hashes")) if "support/hashes" in self.shapes else None
 
+    def load_encoder(self, runtime: "Runtime") -> "Encoder":
+        return _load_encoder(self, self.backbone, runtime)
+
     def load_text_encoder(self, runtime: "Runtime") -> "TextEncoder":
         return _load_text_encoder(self, self.backbone, runtime)
 
@@ -299,7 +302,7 @@ class ClassifierFile(TypedFile[ClassifierInfo]):
         from fslcli.engine.classifier import Classifier
 
         self.require_intact()
-        encoder = _load_encoder(self, self.backbone, runtime)
+        encoder = self.load_encoder(runtime)
         return Classifier(encoder, self.read_group("head"), self.info.transform.model_dump())
 
 
