@@ -2,8 +2,8 @@
 
 The least sure images alone are a poor choice: they are outliers, strangers, or all alike. So each
 image is taken to stand for those that resemble it, and the choice is the set that best stands for
-the unsure images which no labelled one stands for yet. That is weighted facility location, which
-a greedy search solves to within 1 - 1/e.
+the unsure images which no labelled one stands for yet. That is weighted facility location,
+solved greedily. Its constants were chosen on the development photo sets.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 MAX_COMPARED = 3000
 """Images are compared in pairs, so a larger pool is sampled."""
 MIN_POOL_PER_CHOICE = 4
-BASE_WEIGHT = 0.05
+MIN_WEIGHT = 0.01
 """What a sure image counts for, beside 1 for an image that is torn between two classes."""
 OWN_WEIGHT = 0.01
 """What an image gains by standing for itself. It decides once all others are stood for."""
@@ -23,10 +23,13 @@ def margins(probabilities: np.ndarray) -> np.ndarray:
     return two_best[..., 1] - two_best[..., 0]
 
 
-def choose(features: np.ndarray, margin: np.ndarray, labelled: np.ndarray, count: int) -> list[int]:
+def choose(
+    features: np.ndarray, margin: np.ndarray, headroom: np.ndarray, labelled: np.ndarray, count: int
+) -> list[int]:
     """Up to `count` rows of `features` [image, feature], the most helpful first.
 
-    `labelled` [image, feature] are the support images. The caller has left out the strangers.
+    `headroom` is each image's familiarity less the threshold. The caller has left out those below
+    it. `labelled` [image, feature] are the support images.
     """
     if not len(features):
         return []
@@ -35,7 +38,8 @@ def choose(features: np.ndarray, margin: np.ndarray, labelled: np.ndarray, count
     centre = directions.mean(0)
     directions = _l2_normalize(directions - centre)
     labelled = _l2_normalize(_l2_normalize(labelled) - centre)
-    weights = (1 - margin + BASE_WEIGHT).astype(np.float32)
+    belonging = _belonging(headroom)
+    weights = belonging * (np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT)
     random, remaining = np.random.default_rng(0), np.arange(len(features))
     chosen: list[int] = []
     while len(chosen) < count and len(remaining):
@@ -44,9 +48,19 @@ def choose(features: np.ndarray, margin: np.ndarray, labelled: np.ndarray, count
             rows, sample_weights = _priority_sample(sample_weights, random)
             wanted, sample = min(wanted, MAX_COMPARED // MIN_POOL_PER_CHOICE), remaining[rows]
         known = np.concatenate([labelled, directions[chosen]])
-        chosen += sample[_cover(directions[sample], sample_weights, known, wanted)].tolist()
+        picks = _cover(directions[sample], sample_weights, belonging[sample], known, wanted)
+        chosen += sample[picks].tolist()
         remaining = np.setdiff1d(remaining, chosen)
     return chosen
+
+
+def _belonging(headroom: np.ndarray) -> np.ndarray:
+    """How likely each image is to be of some class: nearly 0 at the threshold, 1 from the median.
+
+    Strangers that pass the threshold mostly do so narrowly, and are as unsure as an image can be.
+    """
+    headroom = headroom.clip(max=2)  # Cosines differ by no more, but a threshold may be -inf.
+    return (headroom / max(np.median(headroom), 1e-12)).clip(MIN_WEIGHT, 1)
 
 
 def _l2_normalize(features: np.ndarray) -> np.ndarray:
@@ -58,13 +72,19 @@ def _priority_sample(
     weights: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows that favour large weights, and new weights under which their sums are unbiased."""
-    priorities = weights / (1 - random.random(len(weights), np.float32))
+    priorities = weights / (1 - random.random(len(weights)))
     order = np.argsort(-priorities)
     rows = order[:MAX_COMPARED]
     return rows, np.maximum(weights[rows], priorities[order[MAX_COMPARED]])
 
 
-def _cover(directions: np.ndarray, weights: np.ndarray, known: np.ndarray, count: int) -> list[int]:
+def _cover(
+    directions: np.ndarray,
+    weights: np.ndarray,
+    belonging: np.ndarray,
+    known: np.ndarray,
+    count: int,
+) -> list[int]:
     """Greedily raise the sum of each image's weight times its cosine with the nearest labelled."""
     cosines = directions @ directions.T
     np.fill_diagonal(cosines, 0)
@@ -73,10 +93,10 @@ def _cover(directions: np.ndarray, weights: np.ndarray, known: np.ndarray, count
     def gains_from(rows: np.ndarray) -> np.ndarray:
         return weights[rows] @ (cosines[rows] - covered[rows, None]).clip(min=0)
 
-    gains = gains_from(np.arange(len(directions))).astype(np.float64)
+    gains = gains_from(np.arange(len(directions)))
     chosen: list[int] = []
     for _ in range(min(count, len(directions))):
-        scores = gains + OWN_WEIGHT * weights * (1 - covered)
+        scores = belonging * (gains + OWN_WEIGHT * weights * (1 - covered))
         scores[chosen] = -np.inf
         chosen.append(best := int(scores.argmax()))
         nearest = cosines[best].copy()

@@ -67,7 +67,10 @@ def choose_to_label(
             candidates.append(prediction)
             features.append(vector)
             margins.append(active_learning.margins(probabilities))
-    rows = active_learning.choose(np.array(features), np.array(margins), known.features, count)
+    headroom = np.array([prediction.familiarity for prediction in candidates]) - threshold
+    rows = active_learning.choose(
+        np.array(features), np.array(margins), headroom, known.features, count
+    )
 
     notes = [f"Chose {len(rows):,} of {counted(len(candidates), 'image')}, the most helpful first."]
     if strangers:

@@ -186,7 +186,7 @@ def _rejected(findings: Findings) -> Section:
 def _least_sure(answered: list[Prediction]) -> Section:
     most = int(np.clip(LEAST_SURE_SHARE * len(answered), FEWEST_LEAST_SURE, MAX_LEAST_SURE))
     cards = _first(answered, lambda row: row.probability or 0, most)
-    explanation = "The labelled photos whose likeliest class has the lowest probability."
+    explanation = "Of the photos that were given a label, those with the lowest probability."
     return Section("Least sure", len(cards), cards, explanation)
 
 
