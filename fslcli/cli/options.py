@@ -18,7 +18,7 @@ DATA, EPISODES, SETTINGS, RUNNING = "Data", "Episodes", "Settings", "Running"
 DATASET_HELP = "glyphs, digits, cifar-fs, fc100, mini, tiered, cub, omniglot, or a folder."
 BACKBONE_HELP = (
     "small, default, large or clip (list compares them); a timm model; NAME+NAME; a backbone "
-    "file, or its name in the workspace."
+    "file, or its name in the workspace; or your own network, as FILE.py:NAME."
 )
 METHOD_NAMES = (
     ", ".join(

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from fslcli.models import pretrained, torchvision_models, winograd
 from fslcli.models.combined import CombinedNetwork
 from fslcli.models.conv4 import Conv4
+from fslcli.models.own import OwnNetwork
 from fslcli.models.resnet12 import ResNet12
 from fslcli.models.weights import load_weights, weights_of
 from fslcli.models.wrn28 import WideResNet28
 from fslcli.runtime.device import Runtime
-from fslcli.settings.backbones import is_combined
+from fslcli.settings.backbones import is_combined, is_own
 from fslcli.settings.images import BackboneSpec
 
 NETWORKS = {"resnet12": ResNet12, "wrn28": WideResNet28, "conv4": Conv4}
@@ -28,6 +29,8 @@ def _network(spec: BackboneSpec, has_weights: bool, download: bool) -> nn.Module
         return NETWORKS[spec.name](spec.width, spec.size, spec.dropout)
     if spec.name.startswith(torchvision_models.PREFIX):
         return torchvision_models.create(spec)
+    if is_own(spec.name):
+        return OwnNetwork(spec)
     if is_combined(spec.name):
         assert has_weights or not download, "combined.download gives the weights"
         return CombinedNetwork(spec, empty=has_weights)
@@ -60,11 +63,13 @@ class Encoder(nn.Module):
         )
         """The lengths of the features' blocks. A combined backbone has one for each member."""
         self.dimension = sum(self.block_sizes)
-        if runtime.device.type == "cpu" and runtime.dtype == torch.float32:
-            winograd.accelerate(self.network)
+        if not is_own(spec.name):  # The user's code may rely on torch's usual memory layout.
+            self.network.to(memory_format=torch.channels_last)
+            if runtime.device.type == "cpu" and runtime.dtype == torch.float32:
+                winograd.accelerate(self.network)
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
-        self.to(runtime.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(runtime.device).eval()
 
     def weights(self) -> dict[str, np.ndarray]:
         return weights_of(self.network)

@@ -9,8 +9,9 @@ from fslcli.errors import UserError
 from fslcli.pipeline.backbones import timm_backbone
 from fslcli.pipeline.features import evaluated_images, features_for
 from fslcli.pipeline.images import Dataset
+from fslcli.pipeline.own_backbones import OwnBackbone, names_code
 from fslcli.pipeline.run import PathLike, Run
-from fslcli.pipeline.sources import SOURCE_KINDS, NoSource, SourceFile, find_source
+from fslcli.pipeline.sources import SOURCE_KINDS, NoSource, SourceFile, find_own_source, find_source
 from fslcli.pipeline.support import SupportSet, support_features
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import note
@@ -28,7 +29,8 @@ class InputFlags:
     """The arguments and flags that choose a command's inputs."""
 
     paths: Sequence[PathLike] = ()
-    backbone: str | None = None
+    backbone: Any = None
+    """A name or a path, FILE.py:NAME, a torch module, or a function that returns one."""
     dataset: PathLike | None = None
     data: PathLike | None = None
     download: bool = False
@@ -52,15 +54,35 @@ class InputFlags:
         size = settings.size if "size" in given else None
         if self.unlabeled and not self.support:
             raise UserError("--unlabeled adds a pool to a support set. Give that with --support.")
+        own = OwnBackbone.load(self.backbone, size) if names_code(self.backbone) else None
         if self.support:
-            inputs = self._find_support(run, settings, size)
+            inputs = self._find_support(run, settings, size, own)
         else:
-            inputs = self._find_episodes(run, kinds, required, settings, size)
-        inputs = replace(inputs, given_settings=given)
+            inputs = self._find_episodes(run, kinds, required, settings, size, own)
+        inputs = replace(inputs, given_settings=given, own=own)
         inputs.check_settings()
         return inputs
 
-    def _find_support(self, run: Run, settings: InputSettings, size: int | None) -> "Inputs":
+    def _source(
+        self,
+        run: Run,
+        dataset: Dataset | None,
+        kinds: Sequence[str],
+        size: int | None,
+        own: OwnBackbone | None,
+    ) -> SourceFile | BackboneInfo:
+        if own:
+            return find_own_source(run.workspace, self.paths, own.info, kinds, size)
+        backbone = SUPPORT_BACKBONE if self._takes_default else self.backbone
+        return find_source(run.workspace, self.paths, dataset, backbone, kinds, size)
+
+    @property
+    def _takes_default(self) -> bool:
+        return bool(self.support) and not self.paths and self.backbone in (None, "")
+
+    def _find_support(
+        self, run: Run, settings: InputSettings, size: int | None, own: OwnBackbone | None
+    ) -> "Inputs":
         assert self.support
         if self.dataset or self.download:
             raise UserError(
@@ -72,9 +94,8 @@ class InputFlags:
                 "--support is one task, which one process does. Run it without torchrun."
             )
         support = SupportSet.read(self.support, self.unlabeled, self.data, settings)
-        backbone = self.backbone or (None if self.paths else SUPPORT_BACKBONE)
-        source = find_source(run.workspace, self.paths, None, backbone, ["backbone"], size)
-        return Inputs(run, source, support=support, is_default=not (self.backbone or self.paths))
+        source = self._source(run, None, ["backbone"], size, own)
+        return Inputs(run, source, support=support, is_default=self._takes_default)
 
     def _find_episodes(
         self,
@@ -83,12 +104,13 @@ class InputFlags:
         required: bool,
         settings: InputSettings,
         size: int | None,
+        own: OwnBackbone | None,
     ) -> "Inputs":
         dataset = Dataset.of(self.dataset, self.data, self.download) if self.dataset else None
         if dataset and dataset.folder:
             dataset = replace(dataset, reading=settings)
         try:
-            source = find_source(run.workspace, self.paths, dataset, self.backbone, kinds, size)
+            source = self._source(run, dataset, kinds, size, own)
         except NoSource as error:
             if required:
                 raise
@@ -116,7 +138,7 @@ def split_overrides(overrides: Overrides | None) -> tuple[dict[str, Any], dict[s
 class Inputs:
     run: Run
     source: SourceFile | BackboneInfo | None
-    """A file, or the description of a timm model that has yet to be downloaded."""
+    """A file, or the description of a backbone that may have yet to be stored."""
     dataset: Dataset | None = None
     """Set if the flags ask for one. Otherwise the source's own data set is meant."""
     support: SupportSet | None = None
@@ -124,6 +146,8 @@ class Inputs:
     """The values of `InputSettings` that the user gave."""
     is_default: bool = False
     """The user named no backbone for their support set."""
+    own: OwnBackbone | None = None
+    """Set if the user gave the backbone as code."""
 
     def for_method(self, method: Method) -> "Inputs":
         """Fine-tuning trains one network, so it and its teacher have another default backbone."""
@@ -170,7 +194,7 @@ class Inputs:
         """The keys of `InputSettings` that have an effect on these inputs."""
         keys = ["image_column", "label_column", "pixel_range"] if self._has_own_images else []
         if self.backbone and isinstance(self.source, BackboneFile | BackboneInfo):
-            if self.backbone.recipe == "timm":
+            if self.backbone.recipe in ("timm", "own"):
                 keys += ["fit", "size"]
             elif self.support or not self.backbone.dataset:
                 keys += ["fit"]
@@ -233,7 +257,7 @@ class Inputs:
         if not self.dataset_name:
             assert self.backbone
             raise UserError(
-                f"{self.backbone.spec.name} has no data set of its own. Choose one with --dataset."
+                f"{self.backbone.title} has no data set of its own. Choose one with --dataset."
             )
         return features_for(
             run, self._backbone_file(), self.dataset or Dataset(self.dataset_name), settings
@@ -252,7 +276,8 @@ class Inputs:
         if isinstance(self.source, BackboneFile):
             return self.source
         if isinstance(self.source, BackboneInfo):
-            return timm_backbone(self.run.workspace, self.source)
+            workspace = self.run.workspace
+            return self.own.stored(workspace) if self.own else timm_backbone(workspace, self.source)
         features = self._named_features()
         assert features
         if "backbone" not in features.inputs:

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fslcli.errors import UserError
 from fslcli.pipeline.backbones import CUSTOM_PREFIXES, FROM_CLASSIFIER, source_identity, timm_info
 from fslcli.pipeline.images import Dataset
+from fslcli.pipeline.own_backbones import OwnBackbone, names_code
 from fslcli.pipeline.run import PathLike
 from fslcli.runtime.progress import note
-from fslcli.settings.backbones import full_name
+from fslcli.settings.backbones import full_name, is_own
 from fslcli.settings.images import ARCHITECTURES
 from fslcli.store.file import File
 from fslcli.store.info import BackboneInfo
@@ -37,8 +39,7 @@ def find_source(
     For a timm model that is not in the workspace yet, the result is its description.
     `size` is the input size that was asked for, which only a timm model's name leaves open.
     """
-    if backbone and not _is_path(backbone) and not backbone.startswith(CUSTOM_PREFIXES):
-        backbone = full_name(backbone)
+    backbone = _stored_name(backbone)
     if paths:
         file = _last_in_pipeline(workspace, [open_file(path, *kinds) for path in paths])
         if backbone and not (_is_called(file, backbone) or _comes_from(workspace, file, backbone)):
@@ -71,6 +72,36 @@ def find_source(
     )
 
 
+def find_own_source(
+    workspace: Workspace,
+    paths: Sequence[PathLike],
+    own: BackboneInfo,
+    kinds: Sequence[str],
+    size: int | None,
+) -> SourceFile | BackboneInfo:
+    """The same for a backbone that the command gives as code."""
+    if not paths:
+        return own
+    file = _last_in_pipeline(workspace, [open_file(path, *kinds) for path in paths])
+    if not _is_called(file, own.spec.name):
+        raise UserError(
+            f"{file.path} was not made from {own.title}, or its code or weights have changed. "
+            "Give just one of the two."
+        )
+    return _require_size(file, size)
+
+
+def _stored_name(backbone: Any) -> str | None:
+    """What --backbone's value is called in the workspace's files."""
+    if names_code(backbone):
+        return OwnBackbone.load(backbone).info.spec.name
+    if not (name := str(backbone or "")):
+        return None
+    if name.endswith(".py"):
+        raise UserError(f"Name the function that returns the network, as in {name}:NAME.")
+    return name if _is_path(name) or name.startswith(CUSTOM_PREFIXES) else full_name(name)
+
+
 def _is_path(backbone: str) -> bool:
     return Path(backbone).is_file() or "/" in backbone or backbone.endswith(".h5")
 
@@ -93,7 +124,7 @@ def starting_points(
     workspace: Workspace, dataset: Dataset | None, backbone: str | None, size: int | None = None
 ) -> list[BackboneFile | FeaturesFile]:
     """The workspace's backbones and imported features that fit --dataset and --backbone."""
-    features = workspace.files(FeaturesFile)
+    backbone, features = _stored_name(backbone), workspace.files(FeaturesFile)
     found: list[BackboneFile | FeaturesFile] = []
     for stored in workspace.files(BackboneFile):
         if FROM_CLASSIFIER in stored.settings:  # Its name says nothing certain about its weights.
@@ -105,12 +136,12 @@ def starting_points(
     found += [file for file in features if not file.backbone]
     found = [file for file in found if not backbone or _is_called(file, backbone)]
 
-    # A timm model that was only fetched for --support does not compete with other backbones.
+    # A network that was only stored for --support does not compete with other backbones.
     for_episodes = [file for file in features if not file.info.is_support]
     used = [
         file
         for file in found
-        if not (file.backbone and file.backbone.recipe == "timm")
+        if not (file.backbone and file.backbone.recipe in ("timm", "own"))
         or made_from(for_episodes, "backbone", file)
     ]
     found = used or found
@@ -146,6 +177,8 @@ def _is_called(file: SourceFile, name: str) -> bool:
     origin = file.info.origin if isinstance(file, FeaturesFile) else None
     imported = ("imported", origin.name) if origin else ("imported",)
     names = (file.backbone.spec.name, file.backbone.title) if file.backbone else imported
+    if file.backbone and is_own(file.backbone.spec.name):
+        names = (file.backbone.spec.name,)  # A function called resnet18 must not stand for timm's.
     return name in (*names, file.path.name) or (len(name) >= 4 and file.key.startswith(name))
 
 

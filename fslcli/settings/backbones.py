@@ -5,6 +5,8 @@ from typing import NamedTuple
 from fslcli.errors import UserError
 
 DINOV2_S, DINOV2_B = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
+OWN_PREFIX = "own."
+"""Starts the name of a backbone that the user gave as code. A hash of that code follows."""
 
 
 class JointModel(NamedTuple):
@@ -78,6 +80,10 @@ def members_of(name: str) -> list[str]:
 def is_combined(name: str) -> bool:
     """Whether the features are L2-normalised blocks. A joint model alone gives one such block."""
     return "+" in name or name in JOINT_MODELS
+
+
+def is_own(name: str) -> bool:
+    return name.startswith(OWN_PREFIX)
 
 
 def full_name(name: str) -> str:

@@ -1,7 +1,7 @@
 """`fsl extract-features`: run a backbone over a data set."""
 
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from fslcli.pipeline.inputs import InputFlags, split_overrides
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
@@ -12,7 +12,7 @@ from fslcli.settings.images import ExtractSettings
 def extract_features(
     source: PathLike | None = None,
     *,
-    backbone: str | None = None,
+    backbone: Any = None,
     dataset: PathLike | None = None,
     data: PathLike | None = None,
     download: bool = False,

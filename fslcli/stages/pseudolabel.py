@@ -1,7 +1,7 @@
 """`fsl pseudolabel`: fit each episode's teacher, which labels the base images."""
 
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from fslcli.errors import UserError
 from fslcli.pipeline.inputs import InputFlags
@@ -21,7 +21,7 @@ def pseudolabel(
     *,
     support: PathLike | None = None,
     unlabeled: PathLike | None = None,
-    backbone: str | None = None,
+    backbone: Any = None,
     dataset: PathLike | None = None,
     data: PathLike | None = None,
     download: bool = False,
