@@ -1,4 +1,4 @@
-"""A finished classifier: images in, probabilities out."""
+"""A finished classifier: what its file stores of the head, and the module that is exported."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fslcli.engine.cross_validation import ValidatedFit
 from fslcli.engine.head import LinearHead, Transform
+from fslcli.engine.numpy_head import uses_middle_layers
 from fslcli.engine.rejection import familiarity
-from fslcli.errors import UserError
 from fslcli.models.encoder import Encoder
 from fslcli.models.multi_layer import MultiLayerFeatures
 
@@ -46,7 +46,7 @@ class Classifier(nn.Module):
         self, encoder: Encoder, arrays: Mapping[str, np.ndarray], transform: Mapping[str, Any]
     ) -> None:
         super().__init__()
-        self.extractor = MultiLayerFeatures(encoder, middle=len(transform["blocks"]) > 1)
+        self.extractor = MultiLayerFeatures(encoder, uses_middle_layers(arrays))
         self.transform: dict[str, Any] = dict(transform, blocks=tuple(transform["blocks"]))
         for name in ("weight", "bias", "prototypes", "hidden", "centre", "noise"):
             self.register_buffer(
@@ -56,19 +56,6 @@ class Classifier(nn.Module):
                 else None,
             )
         self.eval()
-
-    @torch.inference_mode()
-    def predict(self, images: np.ndarray, top_k: int) -> list[tuple[list[int], list[float], float]]:
-        """For each image, the likeliest classes, their probabilities, and its familiarity."""
-        probabilities, familiarities = self(torch.as_tensor(images, device=self.weight.device))
-        if not probabilities.isfinite().all():
-            raise UserError(
-                "The classifier gave probabilities that are NaN. Try --precision float32."
-            )
-        best = probabilities.topk(min(top_k, probabilities.shape[1]))
-        return list(
-            zip(best.indices.tolist(), best.values.tolist(), familiarities.tolist(), strict=True)
-        )
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """uint8 [image, side, side, 3] to probabilities [image, class] and familiarity [image]."""

@@ -1,5 +1,6 @@
 """Running a backbone over stored images."""
 
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -19,6 +20,8 @@ class Extractor:
         """With `middle`, summaries of middle layers follow the usual features."""
         self.encoder = encoder
         self.layers = MultiLayerFeatures(encoder) if middle else None
+        self.batch_size = encoder.batch_size
+        self._lock = threading.Lock()
 
     def chunk_size(self, views: int = 1) -> int:
         """How many images to extract between two saves."""
@@ -26,7 +29,12 @@ class Extractor:
 
     def groups(self) -> list[list[int]]:
         """The length of each block of the features, by group."""
-        return self.layers.sizes() if self.layers else [[self.encoder.dimension]]
+        return self.layers.sizes() if self.layers else [self.encoder.block_sizes]
+
+    def features(self, images: np.ndarray) -> np.ndarray:
+        """For uint8 [image, side, side, 3]. Threads take turns, since one fills the device."""
+        with self._lock:
+            return self(SplitImages(images), range(len(images)))
 
     def __call__(self, images: SplitImages, rows: range, views: int = 1) -> np.ndarray:
         """float32 [image, feature]"""

@@ -21,6 +21,11 @@ class Outputs(NamedTuple):
     """float32 [image, feature]: the backbone's usual features, without middle layers."""
 
 
+def uses_middle_layers(head: Mapping[str, np.ndarray]) -> bool:
+    """Whether a head takes more than the usual features, which its prototypes are made of."""
+    return bool(head["weight"].shape[1] > head["prototypes"].shape[1])
+
+
 def _l2_normalize(vector: np.ndarray) -> np.ndarray:
     return vector / max(np.linalg.norm(vector), np.float32(1e-12))
 
@@ -35,6 +40,7 @@ class NumpyHead:
 
     def __call__(self, features: np.ndarray) -> Outputs:
         """One image at a time, since a matrix product rounds differently for each batch size."""
+        features = features[:, : self.arrays["weight"].shape[1]]  # Middle layers may go unused.
         probabilities = np.stack([self._probabilities(vector) for vector in features])
         if not np.isfinite(probabilities).all():
             raise UserError(

@@ -3,14 +3,12 @@
 import json
 from functools import cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fslcli.data.folders import as_text
-from fslcli.engine.split import SplitImages
 from fslcli.errors import UserError
-from fslcli.pipeline.features import load_extractor
+from fslcli.pipeline.extractors import ImageExtractor, arithmetic_for, image_extractor
 from fslcli.pipeline.run import REVISIONS, Run
 from fslcli.runtime.progress import progress
 from fslcli.runtime.threads import thread_map
@@ -21,10 +19,7 @@ from fslcli.store.info import BackboneInfo
 from fslcli.store.kinds import BackboneFile, check_finite
 from fslcli.store.writing import Blocks
 
-if TYPE_CHECKING:
-    from fslcli.engine.extraction import Extractor
-
-THUMBNAIL_SIDE = 32
+THUMBNAIL_SIDE, BATCHES_PER_CHUNK = 32, 8
 
 Decoded = tuple[np.ndarray, np.ndarray]
 """An image as the backbone takes it, and its thumbnail."""
@@ -48,13 +43,14 @@ class ImageFeatureCache:
         self.run, self.backbone = run, backbone
         preprocessing = backbone.info.model_dump(mode="json", include={"spec", "decoding"})
         sources = backbone.fingerprint, preprocessing
-        self.key = digest("image features", REVISIONS["features"], *sources, run.arithmetic)
+        arithmetic = arithmetic_for(run, backbone.info.spec)
+        self.key = digest("image features", REVISIONS["features"], *sources, arithmetic)
         self.store = ChunkStore(run.workspace.image_features / self.key[:24])
         self.rows: dict[str, int] = {}
 
     @cached_property
-    def extractor(self) -> "Extractor":
-        return load_extractor(self.run, self.backbone, middle=True)
+    def extractor(self) -> ImageExtractor:
+        return image_extractor(self.run, self.backbone)
 
     def groups(self) -> list[list[int]]:
         """The length of each block of the features. It is stored, to spare loading the backbone."""
@@ -80,7 +76,7 @@ class ImageFeatureCache:
 
         decode = partial(decode_with_thumbnail, self.backbone.info)
         results = zip(files, thread_map(decode, files.values()), strict=True)
-        chunk_size, end = self.extractor.chunk_size(), self.store.end
+        chunk_size, end = BATCHES_PER_CHUNK * self.extractor.batch_size, self.store.end
         errors: list[UserError] = []
         with progress(f"Reading the {description}", len(files), "image") as advance:
             while chunk := list(islice(results, chunk_size)):
@@ -95,7 +91,7 @@ class ImageFeatureCache:
 
     def _add(self, rows: range, images: dict[str, Decoded], paths: dict[str, str]) -> None:
         squares, thumbnails = map(np.stack, zip(*images.values(), strict=True))
-        features = self.extractor(SplitImages(squares), range(len(images)))
+        features = self.extractor.features(squares)
         for content, row in zip(images, features, strict=True):
             check_finite(row[None], as_text(paths[content]), remedy="Try --precision float32.")
         hashes = np.array(list(images))

@@ -80,7 +80,7 @@ def read_only_tensor(array: np.ndarray, device: torch.device | str) -> Tensor:
 
 def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
     if device == "auto":
-        device = "cpu" if _cuda_problem(_gpu("cuda")) else "cuda"
+        device = "cuda" if has_usable_gpu() else "cpu"
     if device == "cpu":
         has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         chosen, fastest = torch.device("cpu"), "bfloat16" if has_bfloat16 else "float32"
@@ -91,6 +91,10 @@ def choose_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
         fastest = "bfloat16" if has_bfloat16 else "float16"
     graphs = os.environ.get("FSL_CUDA_GRAPHS") != "0"
     return Runtime(chosen, DTYPES[fastest if precision == "auto" else precision], graphs)
+
+
+def has_usable_gpu() -> bool:
+    return _cuda_problem(_gpu("cuda")) is None
 
 
 def why_no_gpu() -> str | None:

@@ -14,6 +14,12 @@ CORES = min(
 )
 
 
+def compute_threads() -> int:
+    """How many threads a network may run on. As in torch, OMP_NUM_THREADS lowers it."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(CORES, int(limit))) if limit.isdecimal() else CORES
+
+
 def thread_map(work: Callable[[T], R], items: Iterable[T], workers: int = CORES) -> Iterator[R]:
     """`map` on threads, at most 2 x `workers` items ahead. Pillow and NumPy release the GIL."""
     pending: deque[Future[R]] = deque()

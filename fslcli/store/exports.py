@@ -1,10 +1,10 @@
 """A classifier or a backbone in the formats that other programs load."""
 
 import json
-import logging
 import shutil
-import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fslcli.errors import UserError
+from fslcli.models.quantised import dequantise
+from fslcli.runtime.onnx_sessions import open_session
+from fslcli.runtime.threads import compute_threads
 from fslcli.store.documents import check_document, writing_document
 from fslcli.store.kinds import BackboneFile, ClassifierFile
 from fslcli.store.workspace import Workspace
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
 TOLERANCE = 2e-3
 MAX_EMBEDDED_BYTES = 1536 * 2**20
-"""An ONNX file holds at most 2 GB. Above this, torch puts the weights in NAME.data beside it."""
+"""An ONNX file holds at most 2 GB. Above this, the weights go to NAME.data beside it."""
 
 
 def _metadata(source: BackboneFile | ClassifierFile) -> dict[str, str]:
@@ -39,55 +42,41 @@ def write_safetensors(source: BackboneFile | ClassifierFile, path: Path) -> None
     from safetensors.numpy import save
 
     head = {f"fsl_head.{name}": array for name, array in source.read_group("head").items()}
-    path.write_bytes(save(source.read_group("weights") | head, _metadata(source)))
+    path.write_bytes(save(dequantise(source.read_group("weights")) | head, _metadata(source)))
 
 
-def write_onnx(source: BackboneFile | ClassifierFile, path: Path) -> None:
+def write_onnx(source: BackboneFile | ClassifierFile, path: Path, quantize: bool = False) -> None:
     """Write the model, and check that onnxruntime reproduces it."""
-    try:
-        import onnx  # noqa: F401 (torch's exporter needs it)
-        import onnxruntime
-        import onnxscript  # noqa: F401 (torch's exporter needs it)
-    except ImportError:
-        raise UserError(
-            "ONNX export needs three more packages: pip install onnx onnxruntime onnxscript"
-        ) from None
     import torch
+    from onnxscript import ir, optimizer
 
     from fslcli.models.multi_layer import MultiLayerFeatures
+    from fslcli.models.onnx_tracing import store_in_int8, trace_any_size
+    from fslcli.models.resizing import ToSquare
     from fslcli.runtime.device import choose_runtime
 
-    runtime = choose_runtime("cpu", "float32")
-    model: nn.Module
+    runtime, spec = choose_runtime("cpu", "float32"), source.backbone.spec
+    network: nn.Module
     if isinstance(source, ClassifierFile):
-        model, outputs = source.load(runtime), ["probabilities", "familiarity"]
+        network, outputs = source.load(runtime), ["probabilities", "familiarity"]
     else:
-        model = MultiLayerFeatures(source.load_encoder(runtime), middle=False).eval()
-        outputs = ["features"]
-    side = source.backbone.spec.side
-    images = torch.from_numpy(
-        np.random.default_rng(0).integers(0, 256, (3, side, side, 3), np.uint8)
-    )
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        program = torch.onnx.export(
-            model,
-            (images[:2],),
-            input_names=["images"],
-            output_names=outputs,
-            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-            verbose=False,
-        )
-        expected = model(images) if len(outputs) > 1 else [model(images)]
-    assert program
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # These are stack traces, which hold this computer's paths.
-    program.model.metadata_props.update(_metadata(source))
-    weight_bytes = sum(tensor.nbytes for tensor in model.state_dict().values())
-    program.save(path, external_data=weight_bytes > MAX_EMBEDDED_BYTES)
+        network, outputs = MultiLayerFeatures(source.load_encoder(runtime), False), ["features"]
+    module = torch.nn.Sequential(ToSquare(spec.side, spec.fit), network)
+    example = torch.zeros(2, spec.side + 7, spec.side + 9, 3, dtype=torch.uint8)
+    model = trace_any_size(module, example, outputs)
+    if quantize:
+        # torch gets the same rounding, so that the check below stays as strict.
+        module.load_state_dict(store_in_int8(model), strict=False)
+    optimizer.optimize(model, input_size_limit=1024)  # Folding more would undo the int8.
+    model.metadata_props.update(_metadata(source))
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+    ir.save(model, path, external_data=f"{path.name}.data" if size > MAX_EMBEDDED_BYTES else None)
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    for theirs, ours in zip(session.run(None, {"images": images.numpy()}), expected, strict=True):
+    images = np.random.default_rng(0).integers(0, 256, (3, spec.side, spec.side, 3), np.uint8)
+    with torch.no_grad():
+        expected = network(torch.from_numpy(images))
+    answers = open_session(path, threads=compute_threads()).run(None, {"images": images})
+    for theirs, ours in zip(answers, expected if len(outputs) > 1 else [expected], strict=True):
         if not np.allclose(theirs, ours, rtol=TOLERANCE, atol=TOLERANCE):
             raise UserError(
                 f"onnxruntime does not reproduce {source.path}, so nothing was written. "
@@ -95,18 +84,28 @@ def write_onnx(source: BackboneFile | ClassifierFile, path: Path) -> None:
             )
 
 
-WRITERS = {"onnx": write_onnx, "safetensors": write_safetensors}
+WRITERS: dict[str, Callable[[BackboneFile | ClassifierFile, Path], None]] = {
+    "onnx": write_onnx,
+    "safetensors": write_safetensors,
+}
 
 
 def write_export(
-    source: BackboneFile | ClassifierFile, format: str, target: Path, workspace: Workspace
+    source: BackboneFile | ClassifierFile,
+    format: str,
+    target: Path,
+    workspace: Workspace,
+    quantize: bool = False,
 ) -> None:
     """Write `target`, and any file that belongs beside it, once all of them are whole."""
+    if quantize and format != "onnx":
+        raise UserError(f"--quantize is for ONNX, not for {format}.")
+    write = partial(write_onnx, quantize=True) if quantize else WRITERS[format]
     check_document(workspace, target)
     target.parent.mkdir(parents=True, exist_ok=True)
     # An ONNX file names its data file, so both are made under their final names.
     with TemporaryDirectory(".draft", ".", target.parent) as folder, ExitStack() as stack:
-        WRITERS[format](source, Path(folder) / target.name)
+        write(source, Path(folder) / target.name)
         for made in sorted(Path(folder).iterdir()):
             draft = stack.enter_context(writing_document(workspace, target.with_name(made.name)))
             shutil.move(made, draft)

@@ -1,13 +1,19 @@
+import re
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
+import fslcli
 from fslcli.errors import UserError
+from fslcli.models import quantised
 from fslcli.store import exports
-from fslcli.store.kinds import BackboneFile
+from fslcli.store.kinds import BackboneFile, ClassifierFile
 from fslcli.store.workspace import Workspace
-from tests.conftest import pictures
+from tests.conftest import ROOT, pictures, shell
 from tests.synthetic import CPU
 
 
@@ -27,3 +33,32 @@ def test_a_large_onnx_model_has_its_weights_beside_it(lab, tmp_path, monkeypatch
     with pytest.raises(UserError, match=r"big\.onnx\.data exists"):
         exports.write_export(*arguments)
     assert list((tmp_path / "out").iterdir()) == [theirs] and theirs.read_text() == "the user's own"
+
+
+def test_the_documented_snippet_runs_a_quantised_export_on_any_size(
+    classifier, tmp_path, monkeypatch
+):
+    file = ClassifierFile(classifier)
+    monkeypatch.setattr(quantised, "MIN_VALUES", 2**11)
+    exports.write_export(file, "onnx", tmp_path / "birds.onnx", Workspace(), quantize=True)
+    stored = onnx.load(tmp_path / "birds.onnx").graph.initializer
+    large = [tensor.data_type for tensor in stored if np.prod(tensor.dims) >= 2**11]
+    assert large == 3 * [onnx.TensorProto.INT8]
+
+    paths = ["0.png", "1.png", "2.jpg"]
+    for label, (path, size) in enumerate(zip(paths, [(16, 16), (41, 23), (90, 130)], strict=True)):
+        Image.fromarray(pictures(70 + label, 1, noise=25)[0]).resize(size).save(path)
+    [snippet] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/shipping.md").read_text(), re.S)
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['fslcli', 'torch', 'onnx']))\n"
+    (tmp_path / "classify.py").write_text(blocked + snippet)
+    ran = shell(f"ORT_DISABLE_TELEMETRY=1 python classify.py birds.onnx {' '.join(paths)}")
+    assert ran.code == 0, ran.err
+    rows = [line.split("\t") for line in ran.out.splitlines()]
+    for row, ours in zip(rows, fslcli.predict(file.path, paths), strict=True):
+        assert row[:2] == [ours.path, ours.label]
+        assert float(row[2]) == pytest.approx(ours.probability, abs=0.02)
+
+
+def test_only_onnx_is_quantised(lab, tmp_path):
+    with pytest.raises(UserError, match="--quantize is for ONNX"):
+        exports.write_export(BackboneFile(lab.backbone), "safetensors", tmp_path, Workspace(), True)

@@ -1,0 +1,66 @@
+"""What runs a backbone on a user's own images: onnxruntime or torch, and in which arithmetic.
+
+Support images and later predictions both come through here, so they are treated alike.
+"""
+
+from typing import Protocol
+
+import numpy as np
+
+from fslcli.engine.onnx_extraction import OnnxExtractor
+from fslcli.errors import UserError
+from fslcli.pipeline import graphs
+from fslcli.pipeline.run import Run
+from fslcli.runtime.gpu_driver import runs_on_cpu
+from fslcli.runtime.progress import note
+from fslcli.settings.backbones import DINOV2_B, DINOV2_S, members_of
+from fslcli.settings.images import BackboneSpec
+from fslcli.store.kinds import BackboneFile, ClassifierFile
+
+INT8_NETWORKS = {DINOV2_S, DINOV2_B, "clip_vit_b32"}
+"""Those for which `benchmarks.int8` finds that int8 costs under 0.3 points."""
+
+
+class ImageExtractor(Protocol):
+    batch_size: int
+
+    def groups(self) -> list[list[int]]: ...
+
+    def features(self, images: np.ndarray) -> np.ndarray: ...
+
+
+def _onnxruntime_precision(run: Run, spec: BackboneSpec) -> str | None:
+    """None where torch runs the backbone: on a GPU, and in a precision that the user named."""
+    if run.precision != "auto" or not runs_on_cpu(run.device):
+        return None
+    return "int8" if INT8_NETWORKS.issuperset(members_of(spec.name)) else "float32"
+
+
+def arithmetic_for(run: Run, spec: BackboneSpec) -> tuple[object, ...]:
+    """What stands in a key for the way that `image_extractor` computes."""
+    if precision := _onnxruntime_precision(run, spec):
+        return "onnxruntime", precision, graphs.REVISION
+    return run.arithmetic
+
+
+def image_extractor(
+    run: Run, file: BackboneFile | ClassifierFile, middle: bool = True
+) -> ImageExtractor:
+    """Without `middle`, the features may end after the usual ones."""
+    precision = _onnxruntime_precision(run, file.backbone.spec)
+    if precision and (graph := graphs.graph_for(file)):
+        weights = file.read_group("weights")
+        try:
+            extractor = OnnxExtractor(graph, weights, int8=precision == "int8")
+        except (MemoryError, ImportError):
+            raise
+        except Exception as error:  # onnxruntime's errors share no narrower class.
+            raise UserError(
+                f"onnxruntime cannot run the graph of {file.path}: {error} Upgrade onnxruntime, "
+                "or add --precision float32 to use torch."
+            ) from None
+        note(f"Running the backbone on the CPU in {precision}, with onnxruntime.")
+        return extractor
+    from fslcli.engine.extraction import Extractor
+
+    return Extractor(file.load_encoder(run.runtime()), middle)
