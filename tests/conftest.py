@@ -15,7 +15,7 @@ import fslcli
 from fslcli import cli
 
 # The tolerances are those of float32 on a CPU, whatever this machine has.
-os.environ.update(FSL_DEVICE="cpu", FSL_PRECISION="float32")
+os.environ.update(FSL_DEVICE="cpu", FSL_PRECISION="float32", ORT_DISABLE_TELEMETRY="1")
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -152,7 +152,7 @@ class CrossValidation:
         else:
             raise UserError("A classifier file holds a linear head, and this method returns none.")
         groups = self.tasks.split.groups
-        usual_features = features[rows, : groups[0][0] if groups else None]
+        usual_features = features[rows, : sum(groups[0]) if groups else None]
         if not (head.weight.isfinite().all() and usual_features.isfinite().all()):
             raise UserError(
                 "The method gave weights that are NaN or infinite. Lower its learning "

@@ -80,10 +80,11 @@ def find_method(wanted: Any) -> NamedMethod:
     if isinstance(wanted, str) and ":" not in wanted:
         return _registered_method(wanted)
     from fslcli.methods import external
+    from fslcli.runtime.user_code import import_object
 
     if isinstance(wanted, str):
         name = wanted.rpartition(":")[2]
-        _, method = external.method_from(external.import_object(wanted))
+        _, method = external.method_from(import_object(wanted))
     else:
         name, method = external.method_from(wanted)
     # Tables and plots take a built-in method's name for that method.

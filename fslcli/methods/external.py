@@ -12,7 +12,6 @@ from pydantic import BeforeValidator, create_model
 from fslcli.engine.method import Method, Need
 from fslcli.errors import UserError
 from fslcli.runtime.user_code import code_hash, name_of
-from fslcli.runtime.user_code import import_object as import_object
 from fslcli.settings.base import setting
 from fslcli.settings.methods import MethodSettings
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from fslcli.pipeline.backbones import backbone_arrays
 from fslcli.pipeline.features import images_of
+from fslcli.pipeline.graphs import graph_arrays
 from fslcli.pipeline.labels import teachers_identity, usable_labels
 from fslcli.pipeline.learners import load_learner
 from fslcli.pipeline.run import Run
@@ -74,13 +76,18 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
     )
     held_out = np.full(len(names), NOT_HELD_OUT)
     held_out[tested] = result.probabilities.argmax(1)
+    scores = np.full((len(names), 3), np.nan, np.float32)
+    own = result.probabilities[np.arange(len(tested)), support.labels[tested]]
+    scores[tested] = np.stack([result.probabilities.max(1), own, result.familiarities], axis=1)
 
-    arrays = in_group("weights", tuned.weights() if tuned else backbone.read_group("weights"))
+    arrays = in_group("weights", tuned.weights()) if tuned else backbone_arrays(backbone)
+    arrays |= graph_arrays(run, backbone.prepared_as(features.backbone))
     arrays |= in_group("head", head)
     arrays |= in_group(
         "support",
         {"names": names, "hashes": hashes, "labels": support.labels, "held_out": held_out},
     )
+    arrays["support/held_out_scores"] = scores
     arrays["classes"] = classes
     info = ClassifierInfo(
         method=config.name,

@@ -36,7 +36,7 @@ def with_middle_layers(run: Run, split: FeatureSplit) -> FeatureSplit:
         groups = extractor.groups()
         arrays: Arrays = {
             "features": Blocks.of(split.features),
-            "middle": layers.columns(slice(groups[0][0], None)),
+            "middle": layers.columns(slice(sum(groups[0]), None)),
             "labels": split.labels,
             "classes": split.class_names,
         }

@@ -14,7 +14,7 @@ from fslcli.errors import UserError, unknown
 from fslcli.methods import find_method
 from fslcli.pipeline.inputs import Inputs, split_overrides
 from fslcli.settings.base import Overrides, as_toml, build, values_of
-from fslcli.settings.episodes import MAX_SHOTS
+from fslcli.settings.episodes import MAX_SHOTS, OMITTED_WHEN_OFF
 from fslcli.settings.images import published_input
 from fslcli.settings.methods import Context, CrossValidationSettings, MethodSettings
 from fslcli.settings.pretraining import PRESETS
@@ -41,13 +41,14 @@ class Config:
     preset: str = "paper"
 
     def values(self) -> dict[str, Any]:
-        return values_of(self.settings) | (
+        values = values_of(self.settings) | (
             values_of(self.cross_validation) if self.cross_validation else {}
         )
+        return {key: value for key, value in values.items() if value or key not in OMITTED_WHEN_OFF}
 
     def to_toml(self) -> str:
         """A support set decides the episode's shape, so --config must not be given it again."""
-        hidden = [key for key in self.values() if self.is_support and _is_shape(key)]
+        hidden = [key for key in values_of(self.settings) if self.is_support and _is_shape(key)]
         parts = [as_toml(part, hidden) for part in (self.settings, self.cross_validation) if part]
         return "\n".join(filter(None, [self.input_toml, *parts]))
 
@@ -58,7 +59,8 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
     `name` is a method's name, FILE.py:NAME, or a Python object.
     """
     name, method = find_method(_default_method(inputs) if name is None else name)
-    preset, given = _preset(inputs, preset), _method_overrides(inputs, overrides)
+    inputs = inputs.for_method(method)
+    preset, given = _preset(inputs, method, preset), _method_overrides(inputs, overrides)
     if not inputs.is_support:
         settings = _resolve(inputs, name, method, preset, given)
         return Config(name, method, settings, input_toml=inputs.settings_toml(), preset=preset)
@@ -75,7 +77,7 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
 
 
 def resolve_pseudolabel(inputs: Inputs, preset: str | None, overrides: Overrides) -> Config:
-    name, preset = "pseudolabel", _preset(inputs, preset)
+    name, preset = "pseudolabel", _preset(inputs, PSEUDOLABEL, preset)
     given = _method_overrides(inputs, overrides)
     settings = _resolve(inputs, name, PSEUDOLABEL, preset, given)
     return Config(
@@ -102,10 +104,10 @@ def _is_shape(key: str) -> bool:
     return key.startswith("episode.") and key != "episode.seed"
 
 
-def _preset(inputs: Inputs, preset: str | None) -> str:
+def _preset(inputs: Inputs, method: Method, preset: str | None) -> str:
     if preset and preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
-    return preset or ("fast" if inputs.is_support else "paper")
+    return preset or ("fast" if inputs.is_support else method.settings_class().default_preset)
 
 
 def _resolve(

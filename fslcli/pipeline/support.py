@@ -17,6 +17,7 @@ from fslcli.data.folders import Skipped, as_text, counted
 from fslcli.data.labelled import LabelledImage, read_labelled
 from fslcli.data.photos import Photos, check_support, read_pool, training_part
 from fslcli.errors import UserError
+from fslcli.pipeline.extractors import arithmetic_for
 from fslcli.pipeline.image_features import ImageFeatureCache
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.run import PathLike, Run
@@ -129,7 +130,7 @@ def support_features(
             hashes = [photos.hashes[row] for row in rows]
             files = {photos.hashes[row]: photos.paths[row] for row in rows}
             cached.add_missing(files, "pool" if split == "base" else "support set")
-            usual_length = cached.groups()[0][0]
+            usual_length = sum(cached.groups()[0])
             split_arrays: Arrays = {
                 "features": cached.read(hashes, slice(usual_length)),
                 "labels": photos.labels[rows],
@@ -147,7 +148,7 @@ def support_features(
         return Content(arrays, about, run.runtime().provenance())
 
     label = f"{support.name}-{backbone.info.title}"
-    extra = support.content_hash, paths, support.name
+    extra = support.content_hash, paths, support.name, arithmetic_for(run, spec)
     return run.get_or_make(run.entry(FeaturesFile, label, settings, inputs, extra), make)
 
 

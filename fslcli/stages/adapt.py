@@ -23,7 +23,7 @@ def adapt(
     method: Any = None,
     support: PathLike | None = None,
     unlabeled: PathLike | None = None,
-    backbone: str | None = None,
+    backbone: Any = None,
     dataset: PathLike | None = None,
     data: PathLike | None = None,
     download: bool = False,
@@ -50,7 +50,7 @@ def adapt(
     inputs = flags.find(run, overrides=overrides)
     config = resolve_method(inputs, method, preset, overrides)
     if inputs.is_support:
-        return _make_classifier(inputs, config)
+        return _make_classifier(inputs.for_method(config.method), config)
     run.check_output("results")
     return results_for(run, inputs.features(), config, inputs.labels).path
 

@@ -16,18 +16,18 @@ EPISODES = "--way --shot --queries --episodes --split --seed"
 
 
 FLAGS = {
-    "pretrain": f"{RUN} {SETTINGS} {DATA} --recipe --epochs --preset --seed",
+    "pretrain": f"{RUN} {SETTINGS} {DATA} --recipe --epochs --preset --seed --dry-run",
     "extract-features": f"{RUN} {SETTINGS} {DATA}",
     "pseudolabel": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled"
     " --csv --csv-episode --preset",
     "adapt": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --method --preset",
     "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite"
-    " --grid --tune --against --format --layout",
+    " --grid --tune --against --format --layout --dry-run",
     "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold"
     " --evaluate --data --set --sort-into --link --label-next",
     "import": f"--output -o --workspace --force {SETTINGS} --dataset --base --val --novel"
-    " --labels --base-labels --val-labels",
-    "export": "--output -o --workspace --format",
+    " --labels --base-labels --val-labels --like --name --backbone --concat",
+    "export": "--output -o --workspace --format --data --quantize",
     "inspect": "--workspace --clean",
     "plot": "--output -o --workspace --device --precision --kind --episode",
 }

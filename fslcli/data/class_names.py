@@ -1,0 +1,17 @@
+"""Class names as a text tower should read them."""
+
+import re
+import unicodedata
+
+
+def as_words(name: str) -> str:
+    """`017.Red_winged_Blackbird` is "red winged blackbird", and `SeaLake` is "sea lake".
+
+    A name without letters, such as `017`, gives "".
+    """
+    name = unicodedata.normalize("NFC", name)
+    # A number or a WordNet id in front only orders the folders.
+    name = re.sub(r"^(n\d{8}|\d+)[\W_]+(?=.*[^\W\d_])", "", name)
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
+    words = " ".join(re.sub(r"[-_./\\]", " ", name).lower().split())
+    return words if any(map(str.isalpha, words)) else ""
