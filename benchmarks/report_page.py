@@ -59,7 +59,8 @@ def main() -> None:
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     print(
         f"{len(predictions):,} images in {len(classes):,} classes: {page.count('<img'):,} "
-        f"thumbnails, {len(page.encode()) / 1e6:.1f} MB, {seconds:.1f} s ({cpu_seconds:.1f} s of CPU)"
+        f"thumbnails, {len(page.encode()) / 1e6:.1f} MB, "
+        f"{seconds:.1f} s ({cpu_seconds:.1f} s of CPU)"
     )
     if arguments.output:
         arguments.output.write_text(page, "utf-8")

@@ -1,11 +1,13 @@
 import csv
 import io
 import json
+import re
 import select
 import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -181,6 +183,9 @@ def test_the_report_on_the_support_set_shows_its_cross_validation(lab, fsl):
     html, report = ran.path.read_text(), ClassifierFile(classifier).info.report
     sections = Page(html).sections
     assert [card[-1] for card in sections["suspects"]] == ["b/misfiled.png"]
+    lowest = np.sort(ClassifierFile(classifier).read("support/held_out_scores")[:, 0])[:12]
+    shares = [re.search(r"\d+%", " ".join(card))[0] for card in sections["least-sure"]]
+    assert shares == [f"{share:.0%}" for share in lowest]
     assert len(sections["mistakes"]) == sum(count for *_, count in report["confused"])
     assert f"{report['accuracy']:.1f}% accuracy" in html and "Running on" not in ran.err
     assert [card[-1] for card in sections["photos"] if "no picture" in card] == [
