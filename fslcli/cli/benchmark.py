@@ -1,5 +1,3 @@
-import shutil
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli.tables import DryRun, emit_table
 
 CHOICES = "KEY=A,B,C"
 
@@ -81,6 +80,7 @@ def command(
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,
+    dry_run: DryRun = False,
     output: o.Output = None,
     workspace: o.Workspace = None,
     force: o.Force = False,
@@ -91,6 +91,7 @@ def command(
 
     Example: fsl benchmark --method logistic --method firth --shot 1 --shot 5 --format latex
     """
+    from fslcli.pipeline.plan import RowFlags
     from fslcli.pipeline.run import Run
     from fslcli.settings.episodes import episode_flags
     from fslcli.settings.suites import builtin_suites, load_suite
@@ -109,7 +110,7 @@ def command(
     paths = o.inputs(sources, any(map(o.names_input, backbone or ())), allow_empty_pipe=show_config)
     if show_config:
         flags = stage.input_combinations(paths, backbone or [], list(dataset or ()), data, download)
-        rows = stage.RowFlags(
+        rows = RowFlags(
             method or [],
             suite,
             way or [],
@@ -137,10 +138,9 @@ def command(
         against=against,
         format=format,
         layout=layout,
+        dry_run=dry_run,
         **o.running(workspace, output, force, device, precision),
     )
-    if output:
+    if output and not dry_run:
         return o.emit_path(output.absolute())
-    if format in (None, "table") and sys.stdout.isatty():
-        return o.emit(table.for_terminal(shutil.get_terminal_size().columns, colour=True))
-    return o.emit(table.render(format or "table"))
+    return emit_table(table, format)

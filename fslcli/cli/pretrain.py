@@ -1,9 +1,11 @@
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli.tables import DryRun, emit_table
 
 
 def command(
@@ -24,6 +26,7 @@ def command(
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,
+    dry_run: DryRun = False,
     output: o.Output = None,
     workspace: o.Workspace = None,
     force: o.Force = False,
@@ -47,6 +50,7 @@ def command(
     if show_config:
         return o.emit_settings(pretrain_settings(name, overrides=given, **flags))
     run = o.running(workspace, output, force, device, precision)
-    return o.emit_path(
-        fslcli.pretrain(name, data=data, download=download, settings=given, **flags, **run)
+    result = fslcli.pretrain(
+        name, data=data, download=download, settings=given, dry_run=dry_run, **flags, **run
     )
+    return o.emit_path(result) if isinstance(result, Path) else emit_table(result)

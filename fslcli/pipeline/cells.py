@@ -34,6 +34,18 @@ class Cell:
     def name(self) -> str:
         return self.entry.label or self.method.name
 
+    @property
+    def shape_overrides(self) -> tuple[Any, Any]:
+        return self.overrides.get("episode.way"), self.overrides.get("episode.shot")
+
+    def best(self, scores: list[float]) -> dict[str, Any]:
+        """The first candidate with the highest score, or no values if nothing is tuned."""
+        return self.candidates[scores.index(max(scores))] if self.candidates else {}
+
+
+def assignments(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
 
 def rows_of(suite: PathLike | None, methods: list[Any]) -> tuple[Suite, list[NamedMethod]]:
     """The suite that was named, or one with a row for each method; and each row's method."""

@@ -20,6 +20,7 @@ from fslcli.store.writing import Arrays, Content
 if TYPE_CHECKING:
     from fslcli.engine.evaluation import Evaluation
 
+TEACHERS_TITLE = "Fitting teachers"
 EPISODE_ARRAYS = ["support", "query", "episode_classes", "teacher/weight", "teacher/bias", "kept"]
 
 
@@ -52,7 +53,7 @@ def labels_for(run: Run, features: FeaturesFile, config: Config) -> LabelsFile:
             arrays |= fit_support_teacher(*load_learner(run, features, config))
         else:
             arrays |= run_episodes(
-                run, entry, scratch, "Fitting teachers", EPISODE_ARRAYS, load_evaluation
+                run, entry, scratch, TEACHERS_TITLE, EPISODE_ARRAYS, load_evaluation
             )
         assert features.backbone
         info = LabelsInfo(

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,12 +29,7 @@ CHECKPOINT, SECONDS_BETWEEN_SAVES = "training.pt", 30.0
 
 def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) -> BackboneFile:
     images = images_for(run.workspace, dataset, settings.backbone, split_seed=settings.seed)
-    if "base" not in images.identities:
-        raise UserError(
-            f"{dataset.name} has no base classes to pretrain on. "
-            "Evaluate on it with `fsl adapt --dataset`."
-        )
-
+    require_base(dataset, images.identities)
     label = f"{images.info.dataset}-{settings.backbone.name}-{settings.recipe}-{settings.epochs}ep"
     entry = run.entry(BackboneFile, label, values_of(settings), {"images": images})
     first_phase = _first_phase_folder(run, entry)
@@ -55,6 +51,14 @@ def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) 
         )
 
     return run.get_or_make(entry, make)
+
+
+def require_base(dataset: Dataset, splits: Container[str]) -> None:
+    if "base" not in splits:
+        raise UserError(
+            f"{dataset.name} has no base classes to pretrain on. "
+            "Evaluate on it with `fsl adapt --dataset`."
+        )
 
 
 def pretrained_info(dataset: Dataset, settings: PretrainSettings) -> BackboneInfo:

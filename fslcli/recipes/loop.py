@@ -101,6 +101,12 @@ class Training:
         batch -= batch % distributed.world_size()
         return count // batch, batch
 
+    def size_at(self, epoch: int, share: float) -> int:
+        """The side of the images, when this share of an epoch is done."""
+        settings = self.settings
+        done = (epoch % settings.epochs + share) / settings.epochs
+        return settings.backbone.size // (2 if done < settings.half_size_share else 1)
+
     def images_before(self, epoch: int) -> int:
         """The number of images that the epochs before this one train on."""
         return sum(math.prod(self.shape_of(earlier)) for earlier in range(epoch))
@@ -121,15 +127,7 @@ class Training:
         It yields each step's number of images, and 0 after each epoch.
         """
         while self.epoch < self.epochs:
-            generation, epoch = divmod(self.epoch, self.settings.epochs)
-            if generation != self.generation:
-                self._start_generation(generation, self.pretrain_loss.recipe)
-            phase = self.phase_of(epoch)
-            if phase.number != self.phase:
-                self._start_phase(phase.number)
-            with advise_if_out_of_memory(self._memory_advice(phase)):
-                yield from self._run_epoch(epoch)
-
+            yield from self._finish_epoch()
             loss = distributed.all_gather(self.train_step.loss_sum[None]).mean().item() / self.step
             if not math.isfinite(loss) or loss > DIVERGED_LOSS:
                 raise UserError(
@@ -141,9 +139,27 @@ class Training:
             self.encoder.train()
             # Only the main process validates, which can outlast the time limit on a step.
             distributed.barrier()
-            self.curve.append({"generation": generation, "loss": loss, **scores})
+            self.curve.append({"generation": self.generation, "loss": loss, **scores})
             self.epoch, self.step = self.epoch + 1, 0
             yield 0
+
+    def repeat_step(self, epoch: int, step: int) -> Iterator[int]:
+        """For timing: take steps without end, all of the kind that the run has at this position."""
+        self.epoch, self.step = epoch, step
+        while True:
+            for images in self._finish_epoch():
+                self.step = step
+                yield images
+
+    def _finish_epoch(self) -> Iterator[int]:
+        generation, epoch = divmod(self.epoch, self.settings.epochs)
+        if generation != self.generation:
+            self._start_generation(generation, self.pretrain_loss.recipe)
+        phase = self.phase_of(epoch)
+        if phase.number != self.phase:
+            self._start_phase(phase.number)
+        with advise_if_out_of_memory(self._memory_advice(phase)):
+            yield from self._run_epoch(epoch)
 
     def _memory_advice(self, phase: Phase) -> str:
         name, value = phase.batch_setting, getattr(self.settings, phase.batch_setting)
@@ -173,7 +189,7 @@ class Training:
         )
         for tensors in zip(self.images.batches(rows), *columns, strict=True):
             done = (epoch + self.step / steps) / settings.epochs
-            size = settings.backbone.size // (2 if done < settings.half_size_share else 1)
+            size = self.size_at(epoch, self.step / steps)
             self.train_step.set_rate(rate_share(settings, done, 1 / (steps * settings.epochs)))
             self.runtime.seed(int(seeds[self.step]))
             self.train_step.step(*tensors, size, variants[self.step])

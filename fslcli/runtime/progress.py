@@ -4,10 +4,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from fslcli.runtime import distributed
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 SECONDS_BETWEEN_LINES = 20
 
@@ -16,9 +20,89 @@ class Advance(Protocol):
     def __call__(self, amount: float, status: str = "") -> None: ...
 
 
+class Whole(Protocol):
+    """Longer work that progress bars are parts of, such as a table."""
+
+    def begin(self, title: str) -> None:
+        """A bar of this title starts."""
+
+    def status(self, done: float, spent: float, left: float | None) -> str:
+        """A line on the whole, given the units and seconds of the bar that is running."""
+
+
+_whole: ContextVar[Whole | None] = ContextVar("whole", default=None)
+
+
+@contextmanager
+def part_of(whole: Whole) -> Iterator[None]:
+    """Progress inside this block also shows the state of `whole`."""
+    token = _whole.set(whole)
+    try:
+        yield
+    finally:
+        _whole.reset(token)
+
+
+def clock_time(seconds: float) -> str:
+    return str(timedelta(seconds=round(max(seconds, 0))))
+
+
+def _terminal() -> "Console | None":
+    if not (distributed.is_main() and sys.stderr.isatty()):
+        return None
+    from rich.console import Console
+
+    return Console(stderr=True)
+
+
+@contextmanager
+def activity(title: str) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, for work of unknown length. The function names its current part."""
+    if not (console := _terminal()):
+        yield lambda part: None
+        return
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    spinner = Spinner("dots", Text(title))
+    with Live(spinner, console=console, transient=True, redirect_stdout=False):
+        yield lambda part: spinner.update(text=Text(f"{title}: {part}"))
+
+
 def note(message: str) -> None:
     if distributed.is_main():
         print(message, file=sys.stderr, flush=True)
+
+
+class _Bar:
+    """A progress bar with its summary, and below it the line of the whole that it is part of."""
+
+    def __init__(self, console: "Console", title: str, total: int | None) -> None:
+        from rich.console import Group
+        from rich.live import Live
+        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.text import Text
+
+        self.progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TextColumn("{task.fields[summary]}", markup=False),
+            console=console,
+        )
+        self.task, self.overall = self.progress.add_task(title, total=total, summary=""), ""
+
+        def lines() -> Group:
+            return Group(self.progress, *([Text(self.overall)] if self.overall else []))
+
+        self.live = Live(
+            get_renderable=lines, console=console, transient=True, redirect_stdout=False
+        )
+        self.live.start()
+
+    def show(self, position: float, summary: str, overall: str) -> None:
+        self.progress.update(self.task, completed=position, summary=summary)
+        self.overall = overall
 
 
 @contextmanager
@@ -36,48 +120,47 @@ def progress(
     """
     start = last_line = time.monotonic()
     position, latest = float(done), ""
+    if whole := _whole.get():
+        whole.begin(title)
+
+    def seconds_left() -> float | None:
+        if not total or position <= done:
+            return None
+        remaining, spent = effort(total) - effort(position), effort(position) - effort(done)
+        return (time.monotonic() - start) * remaining / spent
+
+    def overall() -> str:
+        spent = time.monotonic() - start
+        return whole.status(position - done, spent, seconds_left()) if whole else ""
 
     def summary() -> str:
         rate = (position - done) / max(time.monotonic() - start, 1e-9)
         parts = [f"{int(position + 1e-6):,}" + (f"/{total:,}" if total else "") + f" {unit}s"]
         if rate:
             parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each")
-        if rate and total:
-            remaining, spent = effort(total) - effort(position), effort(position) - effort(done)
-            left = (time.monotonic() - start) * remaining / spent
-            parts.append(f"{timedelta(seconds=round(max(left, 0)))} left")
+        if (left := seconds_left()) is not None:
+            parts.append(f"{clock_time(left)} left")
         return ", ".join(filter(None, [*parts, latest]))
 
-    bar = None
-    if distributed.is_main() and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
-
-        bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(20),
-            TextColumn("{task.fields[summary]}", markup=False),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-        )
-        task = bar.add_task(title, total=total, completed=done, summary=summary())
-        bar.start()
+    bar = _Bar(console, title, total) if (console := _terminal()) else None
+    if bar:
+        bar.show(position, summary(), overall())
 
     def advance(amount: float, status: str = "") -> None:
         nonlocal position, latest, last_line
         position, latest = position + amount, status or latest
         if bar:
-            bar.update(task, completed=position, summary=summary())
+            bar.show(position, summary(), overall())
         elif time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            note(f"{title}: {summary()}")
+            note(". ".join(filter(None, [f"{title}: {summary()}", overall()])))
 
     try:
         yield advance
     finally:
         if bar:
-            bar.stop()
+            bar.live.stop()
+    overall()  # The whole learns how long this part took.
     count = round(position if total is None else total) - done
     units = unit if count == 1 else f"{unit}s"
     ending = f"{count:,} {units} in {time.monotonic() - start:,.1f} s"

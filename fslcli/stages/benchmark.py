@@ -1,63 +1,37 @@
 """`fsl benchmark`: a table of results. Rows that are not cached are run first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Any, Literal, Unpack, overload
 
-from fslcli.errors import UserError, unknown
-from fslcli.pipeline.cells import Cell, Choices, cells_of, rows_of
-from fslcli.pipeline.inputs import InputFlags, Inputs, split_overrides
+from fslcli.errors import unknown
+from fslcli.pipeline.cells import Cell, Choices, assignments
+from fslcli.pipeline.forecasts import table_forecast
+from fslcli.pipeline.inputs import InputFlags, Inputs
+from fslcli.pipeline.plan import Plan, RowFlags, plan_table
 from fslcli.pipeline.published import departure_notes, with_published
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.rows import outcome_of, workspace_results
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
-from fslcli.pipeline.settings import Config, inherited_settings, resolve_method
-from fslcli.pipeline.sources import SOURCE_KINDS
+from fslcli.pipeline.table_progress import TableProgress
 from fslcli.report.comparison import PAIRINGS, Outcome, compare
+from fslcli.report.forecast import Forecast
 from fslcli.report.formats import FORMATS, LAYOUTS, format_for
 from fslcli.report.table import Table
 from fslcli.runtime import distributed
 from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.episodes import episode_flags
-from fslcli.settings.suites import Suite
 from fslcli.store.documents import check_document, writing_document
-from fslcli.store.kinds import FeaturesFile, ResultsFile, open_file
+from fslcli.store.kinds import FeaturesFile
 
 
-@dataclass(frozen=True)
-class RowFlags:
-    """The flags that say which rows to run."""
-
-    methods: list[Any]
-    suite: PathLike | None
-    ways: list[int]
-    shots: list[int]
-    grid: Choices
-    tune: Choices
-    preset: str | None
-    overrides: dict[str, Any]
-
-    @property
-    def asks_for_rows(self) -> bool:
-        return any(
-            [self.methods, self.suite, self.ways, self.shots, self.grid, self.tune, self.overrides]
-        )
-
-
-@dataclass(frozen=True)
-class Plan:
-    suite: Suite
-    preset: str | None
-    finished: list[ResultsFile]
-    inputs: list[Inputs]
-    cells: list[Cell]
-    """Each is run on each of `inputs`."""
-
-    def config(self, inputs: Inputs, cell: Cell, more: Overrides | None = None) -> Config:
-        return resolve_method(inputs, cell.method, self.preset, {**cell.overrides, **(more or {})})
-
-
-def benchmark(
+@overload
+def benchmark(*arguments: Any, dry_run: Literal[False] = False, **flags: Any) -> Table: ...
+@overload
+def benchmark(*arguments: Any, dry_run: Literal[True], **flags: Any) -> Forecast: ...
+@overload
+def benchmark(*arguments: Any, dry_run: bool, **flags: Any) -> Table | Forecast: ...
+def benchmark(  # type: ignore[misc]  # The overloads only say which type is returned.
     sources: PathLike | Sequence[PathLike] | None = None,
     *,
     method: Any = None,
@@ -79,13 +53,15 @@ def benchmark(
     against: str | None = None,
     format: str | None = None,
     layout: str = "long",
+    dry_run: bool = False,
     **options: Unpack[RunOptions],
-) -> Table:
+) -> Table | Forecast:
     """Accuracies and paired differences.
 
     `method` is one method or several: names, estimators, or `fit(task, settings)` functions.
     `grid` gives a row for every combination of its values, and `tune` chooses among its values on
     the validation classes. `output` gets the table in `format`, or in the one its suffix names.
+    With `dry_run`, the result lists what is cached and what is to do, with a time for each.
     """
     run = Run.of(**options)
     if format and format not in FORMATS:
@@ -111,7 +87,7 @@ def benchmark(
     flags = input_combinations(
         as_list(sources), as_list(backbone), as_list(dataset), data, download
     )
-    plan = _plan(replace(run, output=None), flags, rows)
+    plan = plan_table(replace(run, output=None), flags, rows, "dry-run" if dry_run else "run")
 
     finished = plan.finished
     if not (finished or plan.inputs):
@@ -120,11 +96,11 @@ def benchmark(
             for choice in flags
             for file in workspace_results(run.workspace, choice.dataset, choice.backbone)
         ]
+    if dry_run:
+        return table_forecast(plan, finished)
     outcomes = [outcome_of(run.workspace, results) for results in finished]
     notes = [plan.suite.note] if plan.suite.note else []
-    for inputs in plan.inputs:
-        features = inputs.features()
-        outcomes += [_run_cell(plan, inputs, features, cell, notes) for cell in plan.cells]
+    outcomes += _run_rows(plan, notes)
 
     notes += departure_notes(plan.suite, outcomes)
     comparison = compare(outcomes, against or plan.suite.against, plan.suite.title, notes)
@@ -151,7 +127,7 @@ def input_combinations(
 
 
 def show_config(run: Run, flags: list[InputFlags], rows: RowFlags) -> str:
-    plan, sections = _plan(run, flags, rows, for_config=True), []
+    plan, sections = plan_table(run, flags, rows, "show-config"), []
     for inputs in plan.inputs:
         for cell in plan.cells:
             heading = f"## {cell.name}\n"
@@ -161,55 +137,14 @@ def show_config(run: Run, flags: list[InputFlags], rows: RowFlags) -> str:
     return "\n".join(sections)
 
 
-def _plan(run: Run, flags: list[InputFlags], rows: RowFlags, for_config: bool = False) -> Plan:
-    """Find the inputs and check every row's settings, so that no mistake waits for long work."""
-    files = [open_file(path, *SOURCE_KINDS, "results") for path in dict.fromkeys(flags[0].paths)]
-    finished = [file for file in files if isinstance(file, ResultsFile)]
-    starts = [file.path for file in files if not isinstance(file, ResultsFile)]
-    suite, methods = rows_of(rows.suite, rows.methods)
-    input_settings, overrides = split_overrides(rows.overrides)
-    if not (starts or rows.asks_for_rows or for_config):
-        return Plan(suite, rows.preset, finished, [], [])
-
-    if finished and not starts:  # More rows are run on the episodes of the first results.
-        if not (rows.methods or rows.suite):
-            raise UserError(
-                "These results are finished, so no setting can apply. Add --method to "
-                "run more rows."
-            )
-        starts = [run.workspace.input_of(finished[0], "features", FeaturesFile).path]
-        episodes = {
-            key: value for key, value in finished[0].settings.items() if key.startswith("episode.")
-        }
-        overrides = episodes | overrides
-    cells = cells_of(suite, methods, rows.ways, rows.shots, overrides, rows.grid, rows.tune)
-    each_start = [replace(choice, paths=[path]) for choice in flags for path in starts] or flags
-    plan = Plan(
-        suite,
-        rows.preset or ("paper" if rows.suite else None),
-        finished,
-        [
-            start.find(run, required=not for_config, overrides=input_settings)
-            for start in each_start
-        ],
-        cells,
-    )
-
-    for inputs in plan.inputs:
-        if inputs.is_support:
-            raise UserError(
-                "These labels belong to a support set, which has no episodes. Give them to "
-                "`fsl adapt`."
-            )
-        for cell in cells:
-            if plan.config(inputs, cell).settings.episode.split == "val" and cell.candidates:
-                raise UserError(
-                    "--tune chooses on the validation classes, so its result on them would be too "
-                    "high. Leave out --split val, or use --grid to see every value there."
-                )
-            for candidate in cell.candidates:
-                plan.config(inputs, cell, candidate)
-    return plan
+def _run_rows(plan: Plan, notes: list[str]) -> list[Outcome]:
+    features = [inputs.features() for inputs in plan.inputs]
+    progress, outcomes = TableProgress(plan, features), list[Outcome]()
+    for inputs, file in zip(plan.inputs, features, strict=True):
+        for cell in plan.cells:
+            with progress.at_row(len(outcomes)):
+                outcomes.append(_run_cell(plan, inputs, file, cell, notes))
+    return outcomes
 
 
 def _run_cell(
@@ -219,10 +154,10 @@ def _run_cell(
     results = results_for(inputs.run, features, plan.config(inputs, cell, best), inputs.labels)
     label = ""  # `compare` then names the row after whatever tells it from the others.
     if cell.entry.label or best:
-        label = f"{cell.name} {_assignments(cell.grid_point | best)}".strip()
+        label = f"{cell.name} {assignments(cell.grid_point | best)}".strip()
     outcome = outcome_of(inputs.run.workspace, results, label)
     if best:
-        untuned = f"{cell.name} (tuned) {_assignments(cell.grid_point)}".strip()
+        untuned = f"{cell.name} (tuned) {assignments(cell.grid_point)}".strip()
         outcome = replace(outcome, row=replace(outcome.row, untuned_label=untuned))
     return with_published(inputs.run, outcome, results, features, plan.suite, cell.entry)
 
@@ -231,25 +166,14 @@ def _tune(
     plan: Plan, inputs: Inputs, features: FeaturesFile, cell: Cell, notes: list[str]
 ) -> dict[str, Any]:
     """The candidate that does best on the validation classes. A note for the table says which."""
-    run, config = inputs.run, plan.config(inputs, cell)
-    # A labels file is for other episodes, but the teachers here should be fitted as its own were.
-    overrides = (
-        inherited_settings(inputs, config.method) | cell.overrides | {"episode.split": "val"}
-    )
     scores = []
     for candidate in cell.candidates:
-        tried = resolve_method(
-            Inputs(run, features), cell.method, plan.preset, overrides | candidate
-        )
-        scores.append(float(results_for(run, features, tried).accuracies().mean()))
-    best, episode = cell.candidates[scores.index(max(scores))], config.settings.episode
+        results = results_for(inputs.run, features, plan.validation_config(inputs, cell, candidate))
+        scores.append(float(results.accuracies().mean()))
+    best, episode = cell.best(scores), plan.config(inputs, cell).settings.episode
     notes.append(
-        f"{cell.method.name}, {episode.shape}: {_assignments(best)} was "
+        f"{cell.method.name}, {episode.shape}: {assignments(best)} was "
         f"the best of {len(scores)} on the validation classes ({max(scores):.2f}%; the worst "
         f"{min(scores):.2f}%)."
     )
     return best
-
-
-def _assignments(values: dict[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in values.items())

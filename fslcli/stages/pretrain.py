@@ -1,16 +1,24 @@
 """`fsl pretrain`: train a backbone on a data set's base classes."""
 
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Literal, Unpack, overload
 
+from fslcli.pipeline.forecasts import pretraining_forecast
 from fslcli.pipeline.images import Dataset
 from fslcli.pipeline.pretraining import pretrained_backbone
 from fslcli.pipeline.run import PathLike, Run, RunOptions
+from fslcli.report.forecast import Forecast
 from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.pretraining import PretrainSettings, resolve_pretraining
 
 
-def pretrain(
+@overload
+def pretrain(*arguments: Any, dry_run: Literal[False] = False, **flags: Any) -> Path: ...
+@overload
+def pretrain(*arguments: Any, dry_run: Literal[True], **flags: Any) -> Forecast: ...
+@overload
+def pretrain(*arguments: Any, dry_run: bool, **flags: Any) -> Path | Forecast: ...
+def pretrain(  # type: ignore[misc]  # The overloads only say which type is returned.
     dataset: PathLike = "glyphs",
     *,
     data: PathLike | None = None,
@@ -21,13 +29,20 @@ def pretrain(
     epochs: int | None = None,
     seed: int | None = None,
     settings: Overrides | None = None,
+    dry_run: bool = False,
     **options: Unpack[RunOptions],
-) -> Path:
-    """Train a backbone on a data set's base classes, and return the path of its file."""
+) -> Path | Forecast:
+    """Train a backbone on a data set's base classes, and return the path of its file.
+
+    With `dry_run`, the result lists what is cached and what is to do, with a time for each.
+    """
     run = Run.of(**options)
     run.check_output("backbone")
     resolved = pretrain_settings(dataset, backbone, recipe, preset, epochs, seed, settings)
-    return pretrained_backbone(run, Dataset.of(dataset, data, download), resolved).path
+    chosen = Dataset.of(dataset, data, download)
+    if dry_run:
+        return pretraining_forecast(run, chosen, resolved)
+    return pretrained_backbone(run, chosen, resolved).path
 
 
 def pretrain_settings(

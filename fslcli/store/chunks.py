@@ -38,6 +38,14 @@ class ChunkStore:
         """The number after the last saved item."""
         return max((items.stop for items in self._saved()), default=0)
 
+    def count_saved(self, total: int, adopted: int = 0) -> int:
+        """How many of the first `total` items are saved, or among the first `adopted`."""
+        count = position = min(adopted, total)
+        for items in self._saved():
+            count += len(range(max(position, items.start), min(items.stop, total)))
+            position = max(position, items.stop)
+        return count
+
     def save(self, items: range, chunk: Chunk) -> None:
         by_rows: dict[str, Any] = {
             name: np.ascontiguousarray(array) for name, array in chunk.items()

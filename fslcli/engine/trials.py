@@ -1,0 +1,115 @@
+"""How long episodes and feature extraction will take, from a trial of a few steps."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fslcli.engine.evaluation import Arrays, Evaluation
+from fslcli.engine.extraction import Extractor
+from fslcli.engine.fine_tuning import Schedule
+from fslcli.engine.split import SplitImages
+from fslcli.engine.task import Task
+from fslcli.engine.teacher import StoredTeachers
+from fslcli.runtime import timing
+from fslcli.runtime.threads import run_in_parallel
+
+
+def warm_up_steps(device: torch.device) -> int:
+    return timing.CUDA_WARM_UP_STEPS if device.type == "cuda" else timing.CPU_WARM_UP_STEPS
+
+
+def wait_for(device: torch.device) -> None:
+    """A GPU works behind the host, so a step's time is known only once it has caught up."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds_per_image(extractor: Extractor, images: SplitImages) -> float:
+    rows = range(min(len(images), extractor.encoder.batch_size))
+    return timing.seconds_per_call(lambda: extractor(images, rows), warm_up=1) / len(rows)
+
+
+def random_teachers(ways: int, dimension: int) -> StoredTeachers:
+    """A student's steps cost the same whatever its teacher says."""
+
+    def read(episodes: range) -> tuple[np.ndarray, np.ndarray]:
+        weight = np.random.default_rng(0).standard_normal((len(episodes), ways, dimension))
+        return weight.astype(np.float32), np.zeros((len(episodes), ways), np.float32)
+
+    return read
+
+
+def seconds_for_episodes(
+    evaluation: Evaluation, count: int, save: Callable[[Arrays], None]
+) -> float:
+    """The time of `count` episodes, with what only the first one costs.
+
+    `save` does what the real run does with a chunk's arrays. Do not use `evaluation` afterwards.
+    """
+    if evaluation.learner.method.fine_tunes:
+        return _fine_tuning_seconds(evaluation, count)
+
+    def run(episodes: int) -> None:
+        save(evaluation.run(range(episodes), lambda done: None))
+
+    def run_on_all_workers(episodes: int) -> None:
+        run_in_parallel(run, [episodes] * workers, workers)
+
+    one_off = max(0.0, timing.timed(lambda: run(1)) - timing.timed(lambda: run(1)))
+    chunk = min(count, evaluation.chunk_size)
+    workers = max(1, min(evaluation.workers, -(-count // chunk)))
+    rounds = max(1.0, count / (chunk * workers))
+    return one_off + rounds * timing.seconds_for_size(run_on_all_workers, chunk)
+
+
+def _fine_tuning_seconds(evaluation: Evaluation, count: int) -> float:
+    """Run two episodes with most of their steps left out. The first one warms up."""
+    learner, schedule = evaluation.learner, _ShortSchedule(evaluation.tasks.device)
+
+    class Shortened(learner.method.load()):  # type: ignore[misc]
+        def start(self, task: Task) -> Schedule:
+            return schedule.shorten(super().start(task))
+
+    learner.method = replace(learner.method, code=Shortened)
+    first = timing.timed(lambda: evaluation.run(range(1), lambda done: None))
+    left_out_of_first, schedule.is_warm = schedule.steps_left_out, True
+    second = timing.timed(lambda: evaluation.run(range(1, 2), lambda done: None))
+    step = statistics.fmean(schedule.step_seconds or [0.0])
+    later = second + step * schedule.steps_left_out
+    return first + step * left_out_of_first + later * (count - 1)
+
+
+class _ShortSchedule:
+    """Ends an episode's training early, and times the steps that it lets through."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.is_warm = device, False
+        self.steps_left_out = 0
+        self.step_seconds: list[float] = []
+
+    def shorten(self, schedule: Schedule) -> Schedule:
+        self.steps_left_out, self.step_seconds = schedule.steps, []
+        return schedule._replace(batches=self._timed_batches(schedule))
+
+    def _timed_batches(self, schedule: Schedule) -> Iterator[Any]:
+        start = None
+        for batch in schedule.batches:
+            if start is None:  # What precedes the first batch is done once an episode.
+                wait_for(self.device)
+                start = timing.clock()
+            yield batch
+            wait_for(self.device)
+            self.steps_left_out -= 1
+            self.step_seconds.append(timing.clock() - start)
+            start += self.step_seconds[-1]
+            if self._has_enough_steps():
+                return
+
+    def _has_enough_steps(self) -> bool:
+        if self.is_warm:
+            return sum(self.step_seconds) >= timing.TRIAL_SECONDS
+        return len(self.step_seconds) >= warm_up_steps(self.device)
