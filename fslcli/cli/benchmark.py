@@ -57,7 +57,12 @@ def command(
         ),
     ] = "long",
     backbone: Annotated[
-        list[str] | None, Option(help=f"{o.BACKBONE_HELP} Can be repeated.", rich_help_panel=o.DATA)
+        list[str] | None,
+        Option(
+            help=f"{o.BACKBONE_HELP} Can be repeated.",
+            callback=o.list_backbones_if_asked,
+            rich_help_panel=o.DATA,
+        ),
     ] = None,
     dataset: Annotated[
         list[str] | None, Option(help=f"{o.DATASET_HELP} Can be repeated.", rich_help_panel=o.DATA)

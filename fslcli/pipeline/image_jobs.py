@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -13,13 +12,11 @@ from fslcli.data.catalog import CATALOG
 from fslcli.data.download import DOWNLOADS
 from fslcli.data.items import Item
 from fslcli.pipeline.images import Dataset, MissingData, NotConverted, NotDownloaded
-from fslcli.pipeline.stand_ins import Shapes, SplitShape, published_shapes
+from fslcli.pipeline.stand_ins import Shapes, SplitShape, published_shapes, store_and_discard
 from fslcli.report.forecast import Job
 from fslcli.runtime import timing
 from fslcli.settings.images import BackboneSpec
-from fslcli.store import writing
 from fslcli.store.chunks import ChunkStore
-from fslcli.store.info import ImagesInfo
 from fslcli.store.workspace import Workspace
 
 NO_IMAGES = NotConverted, NotDownloaded, MissingData
@@ -71,13 +68,8 @@ def _conversion_job(workspace: Workspace, lack: NotConverted) -> tuple[Job, Shap
     done = ChunkStore(workspace.scratch(lack.entry.series)).end // converter.turns
 
     def convert(count: int) -> None:
-        with TemporaryDirectory() as folder:
-            store = ChunkStore(Path(folder))
-            for chunk in converter.decode(sample[:count], lambda done: None):
-                store.save(range(store.end, store.end + len(chunk["images"])), chunk)
-            images = store.take("images", np.arange(store.end)[::-1])
-            content = writing.Content({"images": images}, ImagesInfo(dataset=conversion.name))
-            writing.write(Path(folder) / "draft", "images", content)
+        for chunk in converter.decode(sample[:count], lambda done: None):
+            store_and_discard({"images": chunk["images"]})
 
     per_image = timing.seconds_for_size(convert, len(sample), FIRST_SAMPLE) / len(sample)
     seconds = reading + per_image * (total - done)

@@ -59,6 +59,7 @@ def results_for(
             backbone=features.backbone,
             episodes=digest(split.identity, episode.identity()),
             caveats=caveats,
+            origin=features.info.origin,
             teachers=teachers.identity if teachers else None,
         )
         return Content(

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from fslcli.engine.split import SplitImages
@@ -18,12 +16,17 @@ from fslcli.pipeline.middle_layers import with_middle_layers
 from fslcli.pipeline.plan import Plan, without_labels
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.settings import Config
-from fslcli.pipeline.stand_ins import StandIn, extracted_shapes, uses_middle_layers
+from fslcli.pipeline.stand_ins import (
+    StandIn,
+    extracted_shapes,
+    store_and_discard,
+    uses_middle_layers,
+)
 from fslcli.report.forecast import Job
 from fslcli.runtime import timing
 from fslcli.store import cache
 from fslcli.store.cache import Entry, NotCached
-from fslcli.store.chunks import Chunk, ChunkStore
+from fslcli.store.chunks import ChunkStore
 from fslcli.store.file import digest
 from fslcli.store.kinds import FeaturesFile, LabelsFile, ResultsFile
 
@@ -174,12 +177,7 @@ class RowSurvey:
             evaluation = Evaluation(learner, tasks, trials.random_teachers(*shape))
         else:
             evaluation = Evaluation(learner, tasks)
-        with TemporaryDirectory() as folder:
-
-            def save(chunk: Chunk) -> None:
-                ChunkStore(Path(folder)).save(range(1), chunk)
-
-            return loading + trials.seconds_for_episodes(evaluation, count, save)
+        return loading + trials.seconds_for_episodes(evaluation, count, store_and_discard)
 
 
 def _time_middle_layers(stand_in: StandIn, split: str, count: int) -> float:

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,8 +15,10 @@ from fslcli.errors import UserError
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
 from fslcli.settings.images import SPLITS
+from fslcli.store import writing
+from fslcli.store.chunks import Chunk, ChunkStore
 from fslcli.store.file import File
-from fslcli.store.info import BackboneInfo
+from fslcli.store.info import BackboneInfo, Info
 from fslcli.store.kinds import BackboneFile, FeaturesFile, ImagesFile
 
 if TYPE_CHECKING:
@@ -25,7 +29,8 @@ if TYPE_CHECKING:
 MAX_FEATURE_VALUES = 2**25
 """Classes are cut short to hold a split's made-up features to about this many numbers."""
 CUB_CLASS_SIZE = 59
-LATENT_DIMENSION = 32
+LATENT_DIMENSION, CLASS_SEPARATION = 32, 0.6
+"""These give a probe about the accuracy that it has on CIFAR-FS."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +87,22 @@ def made_up_features(labels: np.ndarray, dimension: int) -> np.ndarray:
     """Positive, correlated and in overlapping classes, so that solvers need their usual steps."""
     random = np.random.default_rng(0)
     centres = random.standard_normal((labels.max() + 1, LATENT_DIMENSION), np.float32)
-    latent = random.standard_normal((len(labels), LATENT_DIMENSION), np.float32) + centres[labels]
+    latent = random.standard_normal((len(labels), LATENT_DIMENSION), np.float32)
+    latent += CLASS_SEPARATION * centres[labels]
     mixing = random.standard_normal((LATENT_DIMENSION, dimension), np.float32)
     features = latent @ (mixing / LATENT_DIMENSION**0.5)
     features += random.random(features.shape, np.float32)
     return np.maximum(features, 0, out=features)
+
+
+def store_and_discard(chunk: Chunk) -> None:
+    """Go through the work of keeping some results: saving a chunk, and writing it into a file."""
+    count = len(next(iter(chunk.values())))
+    with TemporaryDirectory() as folder:
+        store = ChunkStore(Path(folder))
+        store.save(range(count), chunk)
+        arrays: writing.Arrays = {name: store.array(name, count) for name in chunk}
+        writing.write(Path(folder) / "draft", "results", writing.Content(arrays, Info()))
 
 
 @dataclass
@@ -106,7 +122,7 @@ class StandIn:
         if isinstance(self.backbone, BackboneFile):
             return self.backbone.load_encoder(runtime)
         with runtime.seeded(0):
-            return Encoder(self.backbone.spec, runtime)
+            return Encoder(self.backbone.spec, runtime, download=False)
 
     def shape(self, split: str) -> SplitShape:
         if split not in self.shapes:

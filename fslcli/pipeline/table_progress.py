@@ -11,7 +11,7 @@ from fslcli.runtime import distributed
 from fslcli.runtime.progress import clock_time, note, part_of
 from fslcli.store.kinds import FeaturesFile
 
-MIN_BACKBONE_EPISODES, MIN_OWN_EPISODES, MIN_OPERATIONS = 20, 200, 2**36
+MIN_BACKBONE_EPISODES, MIN_OWN_EPISODES, MIN_IMAGES, MIN_OPERATIONS = 5, 200, 2000, 2**36
 """A job is timed beforehand only from these sizes on, where the trial is a small part of it."""
 SETTLING_SECONDS = 30.0
 """The trials are corrected by how they compare with the real run, once that is about this long."""
@@ -24,7 +24,7 @@ class _Pending:
     row: int
     title: str
     units: int
-    runs_backbone: bool
+    fine_tunes: bool
     expected: float | None
     """Its trial's estimate."""
     has_begun: bool = False
@@ -69,7 +69,7 @@ class TableProgress:
 
     def _line(self, seconds: float | None) -> str:
         line = f"Row {self.row + 1} of {len(self.names)}: {self.names[self.row]}"
-        return f"{line} ({clock_time(seconds)} left in all)" if seconds else line
+        return f"{line} ({clock_time(seconds)} left in all)" if seconds and seconds >= 1 else line
 
     def _seconds_after_current(self) -> float | None:
         waiting = [job for job in self.jobs if job.row >= self.row and not job.has_begun]
@@ -85,11 +85,12 @@ class TableProgress:
             spent = sum(other.spent for other in timed)
             return job.expected * (spent + SETTLING_SECONDS) / (expected + SETTLING_SECONDS)
         similar = [other for other in begun if other.title == job.title]
-        if job.runs_backbone:
-            similar = similar or [other for other in begun if other.runs_backbone]
-        if not similar:  # A probe that was too small for a trial takes seconds at most.
-            return None if job.runs_backbone else 0.0
-        return job.units * sum(other.spent for other in similar) / sum(o.done for o in similar)
+        if job.fine_tunes:
+            similar = similar or [other for other in begun if other.fine_tunes]
+        if not similar:  # Of the jobs too small for a trial, only fine-tuning can take long.
+            return None if job.fine_tunes else 0.0
+        pace = sum(other.spent for other in similar) / sum(other.done for other in similar)
+        return job.units * pace
 
 
 def _pending_jobs(plan: Plan, features: list[FeaturesFile]) -> list[_Pending]:
@@ -107,16 +108,16 @@ def _pending_jobs(plan: Plan, features: list[FeaturesFile]) -> list[_Pending]:
                 note("Timing a few steps of each long row.")
                 has_said_so = True
             expected = job.trial() / distributed.world_size()
-        pending.append(_Pending(row, job.title, job.job.left, _runs_backbone(job), expected))
+        pending.append(
+            _Pending(row, job.title, job.job.left, job.config.method.fine_tunes, expected)
+        )
     return pending
 
 
-def _runs_backbone(job: RowJob) -> bool:
-    return job.job.kind != "results" or job.config.method.fine_tunes
-
-
 def _is_long(job: RowJob, features: FeaturesFile) -> bool:
-    if _runs_backbone(job):
+    if job.job.kind == "features":
+        return job.job.left >= MIN_IMAGES
+    if job.job.kind == "labels" or job.config.method.fine_tunes:
         return job.job.left >= MIN_BACKBONE_EPISODES
     if job.config.method.code_hash:  # Nothing tells what the user's own code costs.
         return job.job.left >= MIN_OWN_EPISODES

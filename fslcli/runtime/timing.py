@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 from fslcli.runtime.memory import is_out_of_memory
 
@@ -38,18 +39,23 @@ def seconds_for_size(work: Callable[[int], object], size: int, first: int = 1) -
 
     Batched work has a fixed cost too, so sizes grow until that no longer hides the cost of an item.
     """
-    tried, seconds = 0, 0.0
-    larger = min(first, size)
+    smaller, smaller_seconds, tried = 0, 0.0, min(first, size)
     while True:
         try:
-            longer = timed(lambda: work(larger))  # noqa: B023
+            seconds = timed(partial(work, tried))
         except (MemoryError, RuntimeError) as error:
-            if not (tried and is_out_of_memory(error)):
+            if not (smaller and is_out_of_memory(error)):
                 raise
-            return seconds * size / tried  # The real work falls back to smaller batches too.
-        is_steady = tried and longer >= max(TRIAL_SECONDS, 0.75 * seconds * larger / tried)
-        if larger == size or is_steady or longer >= MAX_TRIAL_SECONDS:
-            per_item = min(max(0.0, longer - seconds) / (larger - tried), longer / larger)
-            return longer + per_item * (size - larger)
-        tried, seconds = larger, longer
-        larger = min(size, tried * (4 if seconds < TRIAL_SECONDS / 2 else 2))
+            return smaller_seconds * size / smaller  # The real work takes smaller batches too.
+        is_proportional = smaller and seconds >= 0.75 * smaller_seconds * tried / smaller
+        is_steady = is_proportional and seconds >= TRIAL_SECONDS
+        if tried == size or is_steady or seconds >= MAX_TRIAL_SECONDS:
+            break
+        smaller, smaller_seconds = tried, seconds
+        tried = min(size, tried * (4 if seconds < TRIAL_SECONDS / 2 else 2))
+    if seconds < MAX_TRIAL_SECONDS:  # The first call of a size also pays for fresh memory.
+        seconds = min(seconds, timed(partial(work, tried)))
+    # Noise in two timings must not make an item free, or dearer than its share of the whole.
+    share = seconds / tried
+    slope = (seconds - smaller_seconds) / (tried - smaller)
+    return seconds + (size - tried) * min(share, max(slope, share / (1.5 if is_steady else 20)))

@@ -40,7 +40,7 @@ def benchmark(  # type: ignore[misc]  # The overloads only say which type is ret
     suite: PathLike | None = None,
     grid: Choices | None = None,
     tune: Choices | None = None,
-    backbone: str | Sequence[str] | None = None,
+    backbone: Any = None,
     dataset: PathLike | Sequence[PathLike] | None = None,
     data: PathLike | None = None,
     download: bool = False,
@@ -113,7 +113,7 @@ def benchmark(  # type: ignore[misc]  # The overloads only say which type is ret
 
 def input_combinations(
     paths: Sequence[PathLike],
-    backbones: list[str],
+    backbones: list[Any],
     datasets: list[PathLike],
     data: PathLike | None,
     download: bool,
