@@ -230,4 +230,4 @@ def test_batched_work_is_extrapolated_with_its_fixed_cost(clock, fixed, each):
         clock.now += fixed + each * size
 
     assert timing.seconds_for_size(work, 10_000) == pytest.approx(fixed + each * 10_000, rel=1e-3)
-    assert clock.now < 15
+    assert clock.now < 10
