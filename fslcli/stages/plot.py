@@ -151,8 +151,8 @@ def _neighbours(run: Run, files: list[LabelsFile], episode: int) -> Figure:
     soft = soft_labels(run.workspace, labels, episode)
     split = soft.base.file.split(labels.settings["episode.split"])
     support, classes = (
-        labels.read("support", episode),
-        labels.read("episode_classes", episode)[:MAX_CLASSES],
+        labels.read_episode("support", episode),
+        labels.read_episode("episode_classes", episode)[:MAX_CLASSES],
     )
     examples = support[(split.labels[support] == classes[:, None]).argmax(1)]
     chosen = []
@@ -183,7 +183,10 @@ def _tsne(run: Run, files: list[ResultsFile], episode: int) -> Figure:
     results.check_episode(episode)
     features = run.workspace.input_of(results, "features", FeaturesFile)
     split, name = features.split(results.settings["episode.split"]), results.info.method
-    support, query = results.read("support", episode), results.read("query", episode)
+    support, query = (
+        results.read_episode("support", episode),
+        results.read_episode("query", episode),
+    )
     if name in METHODS and METHODS[name].fine_tunes:
         from fslcli.engine.projection import before_and_after
 
