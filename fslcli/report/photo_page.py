@@ -12,7 +12,7 @@ import jinja2
 import numpy as np
 
 from fslcli.data.decode import open_picture
-from fslcli.data.folders import as_text
+from fslcli.data.folders import as_text, counted
 from fslcli.errors import UserError
 from fslcli.report.confusion import confusion_counts
 from fslcli.report.photo_sections import Findings, class_sections, finding_sections
@@ -55,6 +55,7 @@ def photo_page(findings: Findings, decoding: Decoding | None) -> str:
     )
     template = files("fslcli.report").joinpath("photo_page.html").read_text("utf-8")
     return environment.from_string(template).render(
+        title=_title(findings),
         findings=findings,
         accuracy=findings.support_report or accuracy_of(tally.confusions),
         sections=sections,
@@ -65,6 +66,15 @@ def photo_page(findings: Findings, decoding: Decoding | None) -> str:
         names=_short_names(list(thumbnails)),
         errors=findings.errors[:MAX_LISTED_ERRORS],
     )
+
+
+def _title(findings: Findings) -> str:
+    photos = counted(len(findings.predictions), "photo")
+    if findings.is_label_queue:
+        return f"{photos} to label for {findings.classifier}"
+    if findings.support_report is not None:
+        return f"{findings.classifier} on its support set of {photos}"
+    return f"{findings.classifier} on {photos}"
 
 
 def _as_shown(value: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fslcli.data.folders import counted
 from fslcli.report import quality
 from fslcli.report.predictions import Prediction
 
@@ -195,5 +194,5 @@ def _to_label(findings: Findings) -> Section:
         Card(row, f"No. {rank}", f"perhaps {row.best_guess} {row.probability:.0%}")
         for rank, row in enumerate(findings.predictions[:MAX_TO_LABEL], 1)
     ]
-    explanation = f"The {counted(len(findings.predictions), 'photo')} whose labels would help most."
+    explanation = "Each is typical of a group of photos that the classifier is unsure of."
     return Section("Label these next", len(findings.predictions), cards, explanation)

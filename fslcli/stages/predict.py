@@ -271,6 +271,7 @@ class _Job:
             choice = choose_to_label(self.classifier, known, images, count, self.decision, advance)
         # The images that were not chosen count as inputs too.
         self.classified += choice.readable - len(choice.chosen)
+        self.notes += choice.notes
         print_notes(choice.notes)
         yield from choice.chosen
         yield from choice.unreadable

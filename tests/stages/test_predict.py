@@ -59,6 +59,12 @@ def test_predictions_stream(classifier):
     assert len(ran.out.splitlines()) == 2
 
 
+def test_the_command_itself_imports_nothing_heavy():
+    imported = shell("python -X importtime -c 'import fslcli.cli, fslcli.stages.predict'").err
+    heavy = "torch", "timm", "matplotlib", "sklearn", "scipy", "jinja2", "rich", "imagecodecs"
+    assert " numpy\n" in imported and [name for name in heavy if f" {name}\n" in imported] == []
+
+
 def test_an_unreadable_image_is_named_and_the_rest_are_written(lab, classifier, photos, fsl):
     Path("new/broken.jpg").write_text("no image")
     ran = fsl("predict", classifier, "new", "absent.png", "-o", "out.jsonl")
