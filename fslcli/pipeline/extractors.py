@@ -13,7 +13,7 @@ from fslcli.pipeline import graphs
 from fslcli.pipeline.run import Run
 from fslcli.runtime.gpu_driver import runs_on_cpu
 from fslcli.runtime.progress import note
-from fslcli.settings.backbones import DINOV2_B, DINOV2_S, members_of
+from fslcli.settings.backbones import DINOV2_B, DINOV2_S, is_own, members_of
 from fslcli.settings.images import BackboneSpec
 from fslcli.store.kinds import BackboneFile, ClassifierFile
 
@@ -48,6 +48,8 @@ def image_extractor(
 ) -> ImageExtractor:
     """Without `middle`, the features may end after the usual ones."""
     precision = _onnxruntime_precision(run, file.backbone.spec)
+    if isinstance(file, ClassifierFile) and is_own(file.backbone.spec.name):
+        precision = "float32"  # The code of its torch network is not in the file.
     if precision and (graph := graphs.graph_for(file)):
         weights = file.read_group("weights")
         try:

@@ -10,6 +10,7 @@ from fslcli.errors import UserError
 from fslcli.models.onnx_graph import BackboneGraph
 from fslcli.pipeline.run import Run
 from fslcli.runtime.progress import note
+from fslcli.settings.backbones import is_own
 from fslcli.store.atomic import replacing
 from fslcli.store.file import digest
 from fslcli.store.kinds import BackboneFile, ClassifierFile
@@ -28,7 +29,13 @@ def graph_arrays(run: Run, backbone: BackboneFile) -> Arrays:
 
     The graph has no weights, so it serves a fine-tuned network too.
     """
-    graph = graph_for(backbone) if run.precision == "auto" else None
+    has_own_code = is_own(backbone.info.spec.name)  # Then only the graph can predict.
+    graph = graph_for(backbone) if has_own_code or run.precision == "auto" else None
+    if has_own_code and not graph:
+        raise UserError(
+            f"{backbone.info.title} does not export to ONNX, and a classifier must predict "
+            "without your code. torch.onnx.export on your module shows the cause."
+        )
     return {"graph": np.frombuffer(graph.to_bytes(), np.uint8)} if graph else {}
 
 
