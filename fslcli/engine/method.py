@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from fslcli.settings.methods import MethodSettings
 
-Need = Literal["images", "base", "base_classes", "teacher", "layers", "queries"]
+Need = Literal["images", "base", "base_classes", "teacher", "layers", "names", "pool", "queries"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Method:
     - base_classes: the base split with its labels. A support folder has none, so it lends its own.
     - teacher: a logistic regression fitted on augmented support images.
     - layers: summaries of the backbone's middle layers, after the usual features.
+    - names: the class names' embeddings, if the backbone has a text tower.
+    - pool: the features of --unlabeled, if that is given.
     - queries: the queries' features, which makes the method transductive.
     """
     weighs_classes: bool = False

@@ -40,4 +40,4 @@ class Split:
     views: int = 1
     """How many views of an image its features average. A fine-tuned network does the same."""
     groups: LayerGroups = ()
-    """Set if `features` includes summaries of middle layers."""
+    """Set for a method that needs "layers"."""

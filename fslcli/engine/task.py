@@ -11,6 +11,7 @@ from fslcli.data.bank import ImageBank
 from fslcli.data.rng import EpisodeRng
 from fslcli.engine.head import LinearHead
 from fslcli.engine.split import LayerGroups
+from fslcli.errors import UserError
 
 MAX_OVERSAMPLED_ROWS = 20_000
 
@@ -58,6 +59,20 @@ class Base:
 
 
 @dataclass(frozen=True)
+class Names:
+    """Class names, as a backbone's text tower embeds them."""
+
+    embeddings: Tensor
+    """[..., class, text feature], of unit length. A name without words, such as 017, is zero."""
+    columns: slice
+    """The image features that share this space."""
+    logit_scale: float
+
+    def __getitem__(self, index: int | Tensor) -> "Names":
+        return replace(self, embeddings=self.embeddings[index])
+
+
+@dataclass(frozen=True)
 class Task:
     """One or more episodes of the same shape. It never holds query labels."""
 
@@ -73,11 +88,15 @@ class Task:
     images: Tensor | None = None
     """uint8 [episode, sample, side, side, 3]: the support images."""
     groups: LayerGroups = ()
-    """Set if `support` has summaries of middle layers after the usual features."""
+    """The blocks of `support`: a combined backbone's networks, then summaries of middle layers."""
     class_names: np.ndarray | None = None
     """[episode, class]"""
     originals: np.ndarray | None = None
     """[sample]: equal for copies of one photo, which a method must not test against each other."""
+    names: Names | None = None
+    """Its embeddings are [episode, class, text feature]. None if the backbone has no text tower."""
+    pool: Tensor | None = None
+    """[image, feature]: the user's unlabelled images, with the same features as `support`."""
 
     @property
     def ways(self) -> int:
@@ -90,6 +109,14 @@ class Task:
             dtype=torch.float32 if array.dtype.kind == "f" else None,
             device=self.support.device,
         )
+
+    def required_names(self) -> Names:
+        if self.names is None:
+            raise UserError(
+                "This method needs a backbone with a text tower. Add `--backbone clip`, "
+                "`--backbone default` or `--backbone large`."
+            )
+        return self.names
 
     @cached_property
     def one_hot(self) -> Tensor:

@@ -7,12 +7,22 @@ from fslcli.data.bank import ImageBank
 from fslcli.data.rng import EpisodeRng
 from fslcli.engine.samples import SampleBank, Samples
 from fslcli.engine.split import Split
-from fslcli.engine.task import Base, Task
+from fslcli.engine.task import Base, Names, Task
 from fslcli.runtime.device import read_only_tensor
 
 
 class TaskBuilder:
-    def __init__(self, split: Split, base: Split | None, seed: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        split: Split,
+        base: Split | None,
+        seed: int,
+        device: torch.device,
+        names: Names | None = None,
+        pool: np.ndarray | None = None,
+    ) -> None:
+        """`names` are those of the split's classes."""
+        self.names, self.pool = names, None if pool is None else read_only_tensor(pool, device)
         self.split, self.seed, self.device = split, seed, device
         self.bank = SampleBank(split, device)
         self.class_names = np.array(split.class_names, object)
@@ -50,4 +60,6 @@ class TaskBuilder:
             images=support.images if self.split.images and with_images else None,
             groups=self.split.groups,
             class_names=self.class_names[labels],
+            names=self.names and self.names[torch.as_tensor(labels, device=self.device)],
+            pool=self.pool,
         )

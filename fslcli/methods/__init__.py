@@ -11,8 +11,11 @@ BASELINES, PHOTOS = "fslcli.settings.baselines", "fslcli.settings.auto"
 # fmt: off
 METHODS = {
     "auto": Method(
-        f"{CODE}.auto:fit", f"{PHOTOS}:AutoSettings", {"layers"}, weighs_classes=True, revision=2
+        f"{CODE}.auto:fit", f"{PHOTOS}:AutoSettings", {"layers", "names", "pool"},
+        weighs_classes=True, revision=3,
     ),
+    "tip-adapter": Method(f"{CODE}.tip_adapter:fit", f"{PHOTOS}:TipAdapterSettings", {"names"}),
+    "gda": Method(f"{CODE}.gda:fit", f"{PHOTOS}:GdaSettings", {"names"}),
     "ncm": Method(f"{CODE}.ncm:fit", f"{SETTINGS}:NcmSettings", {"base"}),
     "logistic": Method(f"{CODE}.logistic:fit", f"{SETTINGS}:LogisticSettings"),
     "cosine": Method(f"{CODE}.cosine:fit", f"{SETTINGS}:CosineSettings"),

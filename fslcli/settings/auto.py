@@ -10,7 +10,33 @@ from fslcli.settings.methods import Context, MethodSettings
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class AutoSettings(MethodSettings):
+class NameSettings(MethodSettings):
+    """For the methods that read class names."""
+
+    descriptions: tuple[tuple[str, str], ...] = setting(
+        (), "Pairs of a class and the words that stand for it, or the path of a table of them."
+    )
+
+    @property
+    def uses_names(self) -> bool:
+        return True
+
+
+class TipAdapterSettings(NameSettings):
+    alpha: float = setting(1.0, "The weight of the support images against the names.", ge=0)
+    beta: float = setting(5.5, "How quickly an image's vote falls with its distance.", gt=0)
+
+
+class GdaSettings(NameSettings):
+    alpha: float = setting(0.1, "The weight of the discriminant against the names.", ge=0)
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        values, work = super().cost(dimension)
+        return values + 2 * dimension**2, work + dimension**3
+
+
+class AutoSettings(NameSettings):
+    names: bool = setting(True, "Use the class names, if the backbone has a text tower.")
     middle_layers: bool = setting(
         True, "Try summaries of the backbone's middle layers beside its usual features."
     )
@@ -31,6 +57,10 @@ class AutoSettings(MethodSettings):
     @property
     def uses_middle_layers(self) -> bool:
         return self.middle_layers
+
+    @property
+    def uses_names(self) -> bool:
+        return self.names
 
     def cost(self, dimension: int) -> tuple[int, int]:
         values, work = super().cost(dimension)

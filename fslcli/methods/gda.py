@@ -1,0 +1,37 @@
+"""GDA (Wang et al. 2024): class names, plus a Gaussian discriminant on CLIP's features. Inductive.
+
+With M the class means and S the scatter within classes of n images in d dimensions:
+
+    W = M d (S + tr(S) / (n - 1) I)^-1
+    logits = logit_scale f T^T + alpha (f W^T - diag(W M^T) / 2)
+"""
+
+import torch
+
+from fslcli.engine.head import LinearHead, Transform, l2_normalize
+from fslcli.engine.task import Task
+from fslcli.settings.auto import GdaSettings
+
+
+def fit(task: Task, settings: GdaSettings) -> LinearHead:
+    names = task.required_names()
+    support = l2_normalize(task.support[..., names.columns])
+    (episodes, images, dimension), means = support.shape, task.class_means(support)
+    residuals = support - task.one_hot @ means
+    scatter, spread = residuals.mT @ residuals, residuals
+    if images == task.ways:
+        # The authors get a scatter from augmented copies. Single images have only their spread.
+        spread = support - support.mean(1, keepdim=True)
+    ridge = spread.square().sum((1, 2)).clamp(min=1e-6) / (images - 1)
+    scatter.diagonal(dim1=1, dim2=2).add_(ridge[:, None])
+    discriminant = (
+        dimension * torch.cholesky_solve(means.mT, torch.linalg.cholesky_ex(scatter).L).mT
+    )
+
+    weight = task.support.new_zeros(episodes, task.ways, task.support.shape[2])
+    weight[..., names.columns] = (
+        names.logit_scale * names.embeddings + settings.alpha * discriminant
+    )
+    bias = -settings.alpha * (discriminant * means).sum(2) / 2
+    # A backbone with a text tower gives features whose blocks have unit length already.
+    return LinearHead(weight, bias, Transform(normalise=False))
