@@ -11,7 +11,7 @@ def command(
     sources: Annotated[
         list[Path] | None,
         Argument(
-            help="A backbone, features or labels file. "
+            help="A backbone, features or labels file, or a classifier to add --support to. "
             "Without one, it is read from a pipe or found in the workspace."
         ),
     ] = None,
@@ -24,6 +24,10 @@ def command(
     ] = None,
     support: o.Support = None,
     unlabeled: o.Unlabeled = None,
+    descriptions: Annotated[
+        Path | None,
+        Option(help="A table of class and description, for classes whose names say too little."),
+    ] = None,
     backbone: o.Backbone = None,
     dataset: o.Dataset = None,
     data: o.Data = None,
@@ -58,6 +62,8 @@ def command(
     given = o.overrides(assignments, config) | episode_flags(
         way, shot, queries, episodes, split, seed
     )
+    if descriptions:
+        given["descriptions"] = descriptions
     paths = o.inputs(sources, o.names_input(backbone, support), allow_empty_pipe=show_config)
     if show_config:
         flags = InputFlags(paths, backbone, dataset, data, download, support, unlabeled)

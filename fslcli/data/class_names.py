@@ -3,6 +3,22 @@
 import re
 import unicodedata
 
+TEMPLATES = (
+    "{}",
+    "a photo of a {}.",
+    "a bad photo of the {}.",
+    "a close-up photo of {}.",
+    "a product photo of {}.",
+    "a satellite photo of {}.",
+    "a photo of the small {}.",
+    "a sketch of a {}.",
+)
+
+
+def prompts(words: str) -> list[str]:
+    """The mean over several settings fits more kinds of image than any one of them."""
+    return [template.format(words) for template in TEMPLATES]
+
 
 def as_words(name: str) -> str:
     """`017.Red_winged_Blackbird` is "red winged blackbird", and `SeaLake` is "sea lake".

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -34,14 +34,33 @@ class Photos:
         """Copies of a file within one class count once."""
         images = sorted(images, reverse=True)
         hashes = content_hashes(image.path for image in images)
-        paths = {
-            (image.label, content): image.path
-            for image, content in zip(images, hashes, strict=True)
-        }
+        pairs = zip(images, hashes, strict=True)
+        return cls._sorted({(image.label, content): image.path for image, content in pairs})
+
+    @classmethod
+    def _sorted(cls, paths: dict[tuple[str, str], str]) -> "Photos":
         rows, classes = sorted(paths), sorted({label for label, _ in paths})
         positions = {name: position for position, name in enumerate(classes)}
         labels = np.array([positions[label] for label, _ in rows])
         return cls([paths[row] for row in rows], [content for _, content in rows], labels, classes)
+
+    def _by_class_and_hash(self) -> dict[tuple[str, str], str]:
+        rows = zip(self.labels, self.hashes, self.paths, strict=True)
+        return {(self.classes[label], content): path for label, content, path in rows}
+
+    def joined(self, other: "Photos | None") -> "Photos":
+        """Both sets as one. An image that is in both keeps its path from this one."""
+        return self._sorted(
+            (other._by_class_and_hash() if other else {}) | self._by_class_and_hash()
+        )
+
+    def select(self, rows: Sequence[int]) -> "Photos":
+        paths, hashes = [self.paths[row] for row in rows], [self.hashes[row] for row in rows]
+        return Photos(paths, hashes, self.labels[list(rows)], self.classes)
+
+    @property
+    def images(self) -> list[LabelledImage]:
+        return [LabelledImage(path, name) for (name, _), path in self._by_class_and_hash().items()]
 
     @property
     def names(self) -> list[str]:

@@ -21,6 +21,8 @@ RESAVED, BURST = 0.003, 0.07
 """The largest distance, as 1 - correlation, between copies and between shots of a burst."""
 RELATIVE_TO_CLASS, RELATIVE_TO_OTHER_CLASSES = 0.25, 0.1
 """A copy is also this much closer than its class's usual pair, or than another class's images."""
+RELATIVE_BY_FEATURES = 0.05
+"""By features, a copy is this much closer than the usual image."""
 MAX_COPIES_OF_ONE_PHOTO = 5
 """A larger class of almost equal images comes from a fixed camera, and is not one photo."""
 NEIGHBOURS, REFERENCE_PAIRS, MAX_SHIFT = 4, 24, 2
@@ -44,11 +46,11 @@ def find_copies(thumbnails: np.ndarray, labels: np.ndarray, hashes: Sequence[str
             continue
         grey = _grey(thumbnails[rows])
         first, second = _nearest_pairs(grey)
-        others = _grey(thumbnails[random.choice(np.flatnonzero(labels != label), REFERENCE_PAIRS)])
-        to_others = _distance(
-            grey[random.integers(len(rows), size=REFERENCE_PAIRS)], others
-        ).median()
-        limit = min(RESAVED, RELATIVE_TO_OTHER_CLASSES * float(to_others))
+        limit = RESAVED
+        if len(other_rows := np.flatnonzero(labels != label)):
+            others = _grey(thumbnails[random.choice(other_rows, REFERENCE_PAIRS)])
+            own = grey[random.integers(len(rows), size=REFERENCE_PAIRS)]
+            limit = min(limit, RELATIVE_TO_OTHER_CLASSES * float(_distance(own, others).median()))
         is_resaved = _in_blocks(_distance, grey, first, second) <= limit
         groups = _components(len(rows), first[is_resaved], second[is_resaved])
         if np.bincount(groups).max() > max(MAX_COPIES_OF_ONE_PHOTO, len(rows) / 2):
@@ -70,6 +72,28 @@ def find_copies(thumbnails: np.ndarray, labels: np.ndarray, hashes: Sequence[str
     rows = np.arange(len(labels))
     linked = np.concatenate([originals, first_rows[file_of_row]])
     return Copies(_components(len(rows), np.tile(rows, 2), linked), uniform)
+
+
+def with_earlier_copies(
+    new: Copies, earlier: np.ndarray, features: np.ndarray, labels: np.ndarray
+) -> Copies:
+    """The copies among the images of a classifier that grew. `earlier` is negative for new images.
+
+    The earlier images' pixels are gone, so a new image is compared with them by its features.
+    """
+    is_new, rows = earlier < 0, np.arange(len(labels))
+    groups = earlier.copy()
+    groups[is_new] = earlier.max() + 1 + new.originals
+    _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
+    directions, nearest = l2_normalize(torch.tensor(features)), rows.copy()
+    sample = directions[np.random.default_rng(0).choice(rows[~is_new], 4 * REFERENCE_PAIRS)]
+    for row in rows[is_new]:
+        if len(candidates := rows[~is_new & (labels == labels[row])]):
+            distance, closest = (1 - directions[candidates] @ directions[row]).min(0)
+            if distance <= RELATIVE_BY_FEATURES * (1 - sample @ directions[row]).median():
+                nearest[row] = candidates[int(closest)]
+    linked = np.concatenate([first_rows[group_of_row], nearest])
+    return Copies(_components(len(rows), np.tile(rows, 2), linked), new.uniform_classes)
 
 
 def _bursts(

@@ -44,6 +44,10 @@ class Method:
     def needs_teacher(self) -> bool:
         return "teacher" in self.needs
 
+    @property
+    def needs_pixels(self) -> bool:
+        return self.fine_tunes or self.needs_teacher
+
     def is_transductive(self, settings: "MethodSettings") -> bool:
         return "queries" in self.needs or settings.transductive
 

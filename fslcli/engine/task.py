@@ -67,6 +67,7 @@ class Names:
     columns: slice
     """The image features that share this space."""
     logit_scale: float
+    """What the tower multiplies a cosine by. It is 0 if no name has words."""
 
     def __getitem__(self, index: int | Tensor) -> "Names":
         return replace(self, embeddings=self.embeddings[index])

@@ -1,19 +1,29 @@
 """Classifier files: a method fitted to the user's support set, with its held-out report."""
 
+from collections import Counter
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 import numpy as np
 
+from fslcli.methods import METHODS
 from fslcli.pipeline.backbones import backbone_arrays
 from fslcli.pipeline.features import images_of
 from fslcli.pipeline.graphs import graph_arrays
+from fslcli.pipeline.growth import growth_arrays, rows_with_thumbnails
 from fslcli.pipeline.labels import teachers_identity, usable_labels
 from fslcli.pipeline.learners import load_learner
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
 from fslcli.report import quality
 from fslcli.runtime.progress import progress
+from fslcli.settings.auto import AutoSettings
 from fslcli.store.info import ClassifierInfo, HeadTransform
 from fslcli.store.kinds import BackboneFile, ClassifierFile, FeaturesFile, LabelsFile
 from fslcli.store.writing import Content, in_group
+
+if TYPE_CHECKING:
+    from fslcli.engine.copies import Copies
 
 NOT_HELD_OUT = -1
 
@@ -37,16 +47,40 @@ def classifier_for(
     return run.get_or_make(entry, lambda scratch: _fit(run, features, config, labels))
 
 
-def _thumbnails(run: Run, features: FeaturesFile) -> np.ndarray:
+def _copies(run: Run, features: FeaturesFile) -> "Copies":
+    from fslcli.engine.copies import find_copies, with_earlier_copies
+
+    support, rows = features.split("novel"), rows_with_thumbnails(features)
     if "novel/thumbnails" in features.shapes:
-        return features.map("novel/thumbnails")
-    # A labels file from 1.0.0 leads to features without them, but with their images.
-    return images_of(run.workspace, features.split("novel")).stored
+        thumbnails = features.map("novel/thumbnails")
+    else:  # A labels file from 1.0.0 leads to features without them, but with their images.
+        thumbnails = images_of(run.workspace, support).stored
+    hashes = features.read_names("novel/hashes")
+    copies = find_copies(thumbnails, support.labels[rows], [hashes[row] for row in rows])
+    if len(rows) == len(hashes):
+        return copies
+    earlier = features.read("novel/earlier_originals")
+    return with_earlier_copies(copies, earlier, support.features, support.labels)
+
+
+def _plain_accuracy(
+    run: Run, features: FeaturesFile, config: Config, originals: np.ndarray
+) -> float:
+    """What `auto` reaches on the same backbone and folds, without fine-tuning."""
+    from fslcli.engine.cross_validation import CrossValidation
+
+    assert config.cross_validation
+    settings = AutoSettings(episode=config.settings.episode)
+    plain = replace(config, name="auto", method=METHODS["auto"], settings=settings)
+    validation = CrossValidation(*load_learner(run, features, plain), originals)
+    result = validation.run(np.arange(len(originals)), config.cross_validation.folds)
+    truth = validation.labels[result.held_out_rows]
+    pairs = Counter(zip(map(str, truth), map(str, result.probabilities.argmax(1)), strict=True))
+    return float(quality.accuracy_of(pairs)["accuracy"])
 
 
 def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | None) -> Content:
     from fslcli.engine.classifier import head_content
-    from fslcli.engine.copies import find_copies
     from fslcli.engine.cross_validation import CrossValidation
     from fslcli.engine.rejection import noise_features
 
@@ -56,7 +90,7 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
         run.workspace.input_of(features, "backbone", BackboneFile),
     )
     names, hashes = features.read_names("novel/paths"), features.read_names("novel/hashes")
-    copies = find_copies(_thumbnails(run, features), support.labels, hashes)
+    copies = _copies(run, features)
     learner, tasks = load_learner(run, features, config)
     validation = CrossValidation(
         learner, tasks, copies.originals, labels.read_teachers if labels else None
@@ -71,6 +105,8 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
     report |= quality.copies_report(classes, names, support.labels, copies.originals)
     report |= quality.familiarity_report(result.familiarities)
     report["uniform"] = [classes[label] for label in copies.uniform_classes]
+    if tuned and len(tested):
+        report["plain_accuracy"] = _plain_accuracy(run, features, config, copies.originals)
     head, transform = head_content(
         result, noise_features(tuned or learner.encoder) if report["untested"] else None
     )
@@ -88,6 +124,8 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
         {"names": names, "hashes": hashes, "labels": support.labels, "held_out": held_out},
     )
     arrays["support/held_out_scores"] = scores
+    if not config.method.needs_pixels and "novel/middle" in features.shapes:
+        arrays |= growth_arrays(features, copies.originals)
     arrays["classes"] = classes
     info = ClassifierInfo(
         method=config.name,

@@ -9,6 +9,7 @@ import numpy as np
 
 from fslcli.data.folders import counted
 from fslcli.data.labelled import LabelledImage
+from fslcli.pipeline.growth import rows_with_thumbnails
 from fslcli.pipeline.image_features import decode_with_thumbnail
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.predictions import FileClassifier, unseen_images, with_matched_labels
@@ -83,10 +84,11 @@ def _copies_of_support(
     thumbnails = {row: result[1] for row, result in decoded if isinstance(result, tuple)}
     if not thumbnails:
         return set()
+    seen, support_hashes = rows_with_thumbnails(features), features.read_names("novel/hashes")
     originals = find_copies(
         np.concatenate([features.map("novel/thumbnails"), np.stack(list(thumbnails.values()))]),
-        np.array([*support.labels, *(label_of[images[row].label] for row in thumbnails)]),
-        features.read_names("novel/hashes") + [hashes[row] for row in thumbnails],
+        np.array([*support.labels[seen], *(label_of[images[row].label] for row in thumbnails)]),
+        [support_hashes[row] for row in seen] + [hashes[row] for row in thumbnails],
     ).originals
-    trained, tested = np.split(originals, [len(support.labels)])
+    trained, tested = np.split(originals, [len(seen)])
     return set(np.array(list(thumbnails))[np.isin(tested, trained)].tolist())

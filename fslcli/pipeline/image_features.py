@@ -9,6 +9,7 @@ import numpy as np
 from fslcli.data.folders import as_text
 from fslcli.errors import UserError
 from fslcli.pipeline.extractors import ImageExtractor, arithmetic_for, image_extractor
+from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.run import REVISIONS, Run
 from fslcli.runtime.progress import progress
 from fslcli.runtime.threads import thread_map
@@ -60,7 +61,9 @@ class ImageFeatureCache:
                 draft.write_text(json.dumps(self.extractor.groups()))
         return list(json.loads(path.read_text()))
 
-    def add_missing(self, files: dict[str, str], description: str) -> None:
+    def add_missing(
+        self, files: dict[str, str], description: str, skip_unreadable: bool = False
+    ) -> None:
         """`files` maps each image's content hash to its path. --force extracts them all again."""
         with self.run.workspace.lock(self.key):
             if not self.run.force:
@@ -68,9 +71,9 @@ class ImageFeatureCache:
                     self.rows.update(zip(hashes.tolist(), rows, strict=True))
             missing = {content: path for content, path in files.items() if content not in self.rows}
             if missing:
-                self._extract(missing, description)
+                self._extract(missing, description, skip_unreadable)
 
-    def _extract(self, files: dict[str, str], description: str) -> None:
+    def _extract(self, files: dict[str, str], description: str, skip_unreadable: bool) -> None:
         """After an unreadable image the rest are only decoded, to name all bad ones quickly."""
         from fslcli.data.decode import unreadable
 
@@ -81,13 +84,14 @@ class ImageFeatureCache:
         with progress(f"Reading the {description}", len(files), "image") as advance:
             while chunk := list(islice(results, chunk_size)):
                 errors += [result for _, result in chunk if isinstance(result, UserError)]
-                if not errors:
-                    images = {key: result for key, result in chunk if isinstance(result, tuple)}
-                    self._add(range(end, end + len(chunk)), images, files)
-                    end += len(chunk)
+                images = {key: result for key, result in chunk if isinstance(result, tuple)}
+                if images and (skip_unreadable or not errors):
+                    self._add(range(end, end + len(images)), images, files)
+                    end += len(images)
                 advance(len(chunk))
-            if errors:
+            if errors and not skip_unreadable:
                 raise unreadable(errors)
+        print_notes(sorted(f"Leaving out of the {description}: {error}" for error in errors))
 
     def _add(self, rows: range, images: dict[str, Decoded], paths: dict[str, str]) -> None:
         squares, thumbnails = map(np.stack, zip(*images.values(), strict=True))

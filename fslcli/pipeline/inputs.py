@@ -8,6 +8,7 @@ from fslcli.engine.method import Method
 from fslcli.errors import UserError
 from fslcli.pipeline.backbones import timm_backbone
 from fslcli.pipeline.features import evaluated_images, features_for
+from fslcli.pipeline.growth import EarlierImages
 from fslcli.pipeline.images import Dataset
 from fslcli.pipeline.own_backbones import OwnBackbone, names_code
 from fslcli.pipeline.run import PathLike, Run
@@ -36,6 +37,8 @@ class InputFlags:
     download: bool = False
     support: PathLike | None = None
     unlabeled: PathLike | None = None
+    earlier: EarlierImages | None = None
+    """The images of a classifier that `support` is added to."""
 
     def find(
         self,
@@ -93,7 +96,7 @@ class InputFlags:
             raise UserError(
                 "--support is one task, which one process does. Run it without torchrun."
             )
-        support = SupportSet.read(self.support, self.unlabeled, self.data, settings)
+        support = SupportSet.read(self.support, self.unlabeled, self.data, settings, self.earlier)
         source = self._source(run, None, ["backbone"], size, own)
         return Inputs(run, source, support=support, is_default=self._takes_default)
 
@@ -151,7 +154,7 @@ class Inputs:
 
     def for_method(self, method: Method) -> "Inputs":
         """Fine-tuning trains one network, so it and its teacher have another default backbone."""
-        if self.is_default and (method.fine_tunes or method.needs_teacher):
+        if self.is_default and method.needs_pixels:
             size = self.settings.size if "size" in self.given_settings else None
             source = find_source(
                 self.run.workspace, (), None, SUPPORT_BACKBONE_FOR_FINE_TUNING, ["backbone"], size

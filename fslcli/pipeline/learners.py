@@ -6,15 +6,18 @@ import numpy as np
 
 from fslcli.engine.split import Split
 from fslcli.errors import UserError
+from fslcli.pipeline.class_names import embed_names, matched_descriptions
 from fslcli.pipeline.episodes import evaluated_split
 from fslcli.pipeline.features import backbone_of, images_of
 from fslcli.pipeline.middle_layers import with_middle_layers
+from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
 from fslcli.store.kinds import FeaturesFile
 
 if TYPE_CHECKING:
     from fslcli.engine.learner import Learner
+    from fslcli.engine.task import Names
     from fslcli.engine.task_builder import TaskBuilder
     from fslcli.models.encoder import Encoder
 
@@ -52,8 +55,30 @@ def load_learner(
     def load_encoder() -> "Encoder":
         return backbone_of(run.workspace, features).load_encoder(runtime)
 
-    tasks = TaskBuilder(split, base, config.settings.episode.seed, runtime.device)
+    pool = None
+    if "pool" in method.needs and "base/hashes" in features.shapes:
+        pool = features.split("base").features
+        if pool.shape[1] < split.features.shape[1]:
+            pool = _with_columns(pool, features, "base/middle")
+    names = _names(run, features, config, split.class_names)
+    tasks = TaskBuilder(split, base, config.settings.episode.seed, runtime.device, names, pool)
     return Learner(method, config.settings, load_encoder), tasks
+
+
+def _names(run: Run, features: FeaturesFile, config: Config, classes: list[str]) -> "Names | None":
+    settings = config.settings
+    if "names" not in config.method.needs or not getattr(settings, "names", True):
+        return None
+    descriptions: dict[str, list[str]] = {}
+    for name, description in matched_descriptions(getattr(settings, "descriptions", ()), classes):
+        descriptions.setdefault(name, []).append(description)
+    if features.backbone is None or features.backbone.text_block is None:
+        if descriptions:
+            raise UserError("Descriptions need a backbone with a text tower, such as `default`.")
+        return None
+    if descriptions:
+        print_notes([f"Using descriptions for {len(descriptions):,} of {len(classes):,} classes."])
+    return embed_names(run, backbone_of(run.workspace, features), classes, descriptions)
 
 
 def _with_columns(vectors: np.ndarray, file: FeaturesFile, name: str) -> np.ndarray:
@@ -74,6 +99,8 @@ def _support_split(run: Run, features: FeaturesFile, config: Config, with_images
         layers = with_middle_layers(run, stored).file
         vectors = _with_columns(vectors, layers, f"{stored.name}/middle")
         groups = layers.info.groups
+    elif "layers" in config.method.needs and features.backbone and features.backbone.blocks:
+        groups = [features.backbone.blocks]
     images = images_of(run.workspace, stored) if with_images else None
     return Split(
         vectors, stored.labels, stored.class_names, images, features.info.views, groups or ()

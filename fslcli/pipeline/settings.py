@@ -5,13 +5,15 @@ and preset at hand; what a labels file was made with; and the user's.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fslcli.engine.method import Method
 from fslcli.errors import UserError, unknown
-from fslcli.methods import find_method
+from fslcli.methods import METHODS, find_method
+from fslcli.pipeline.class_names import read_descriptions
 from fslcli.pipeline.inputs import Inputs, split_overrides
 from fslcli.settings.base import Overrides, as_toml, build, values_of
 from fslcli.settings.episodes import MAX_SHOTS, OMITTED_WHEN_OFF
@@ -65,6 +67,7 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
         settings = _resolve(inputs, name, method, preset, given)
         return Config(name, method, settings, input_toml=inputs.settings_toml(), preset=preset)
 
+    given = _earlier_choices(inputs, name, method, preset) | given
     folds = given.pop("folds", 2 if method.fine_tunes else 5)
     settings = _resolve(inputs, name, method, preset, given)
     if method.is_transductive(settings):
@@ -91,13 +94,35 @@ def _method_overrides(inputs: Inputs, overrides: Overrides) -> dict[str, Any]:
     for key, value in for_inputs.items():
         if inputs.given_settings.get(key) != value:
             raise UserError(f"{key} holds for all of a command's rows. Give it with --set.")
+    if isinstance(others.get("descriptions"), str | Path):
+        others["descriptions"] = read_descriptions(Path(others["descriptions"]))
     return others
 
 
 def _default_method(inputs: Inputs) -> str:
-    if inputs.labels or (inputs.support and inputs.support.pool):
+    if inputs.labels:
         return "felmi"
+    if inputs.support and inputs.support.earlier:
+        earlier = inputs.support.earlier.file
+        if earlier.info.method not in METHODS:  # A stored name must not cause an import.
+            raise UserError(f"{earlier.path} was made with your own method. Give --method again.")
+        return earlier.info.method
     return "auto" if inputs.support else "logistic"
+
+
+def _earlier_choices(inputs: Inputs, name: str, method: Method, preset: str) -> dict[str, Any]:
+    """The settings of a growing classifier that were not defaults. Defaults follow its new size."""
+    earlier = inputs.support and inputs.support.earlier
+    if not earlier or earlier.file.info.method != name:
+        return {}
+    stored, settings_class = earlier.file.settings, method.settings_class()
+    context = _context(inputs, stored["episode.way"], stored["episode.shot"], preset)
+    defaults = values_of(build(settings_class, settings_class.defaults(context)))
+    return {
+        key: stored[key]
+        for key, default in (defaults | values_of(CrossValidationSettings())).items()
+        if stored.get(key, default) != default and not _is_shape(key)
+    }
 
 
 def _is_shape(key: str) -> bool:

@@ -4,8 +4,9 @@ A pool of images without labels is its base split.
 """
 
 import operator
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,7 @@ from fslcli.data.labelled import LabelledImage, read_labelled
 from fslcli.data.photos import Photos, check_support, read_pool, training_part
 from fslcli.errors import UserError
 from fslcli.pipeline.extractors import arithmetic_for
+from fslcli.pipeline.growth import NEW, EarlierImages
 from fslcli.pipeline.image_features import ImageFeatureCache
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.run import PathLike, Run
@@ -30,6 +32,8 @@ from fslcli.store.kinds import BackboneFile, FeaturesFile, ImagesFile
 from fslcli.store.writing import Arrays, Blocks, Content, in_group
 
 IMAGES_PER_CHUNK, LINE_WIDTH = 128, 80
+MAX_POOL = 1500
+"""A method that needs "pool" gets at most this many images. A classifier file stores them all."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class SupportSet:
     """The labelled images of the splits that are not for training."""
     pixel_range: ValueRange | None
     """The user's choice, if any."""
+    earlier: EarlierImages | None = None
+    """Set if a classifier is growing. `photos` and `pool` include its images."""
 
     @classmethod
     def read(
@@ -51,6 +57,7 @@ class SupportSet:
         unlabeled: PathLike | None,
         data: PathLike | None,
         settings: InputSettings,
+        earlier: EarlierImages | None = None,
     ) -> "SupportSet":
         """Find the images, and print the classes and whatever was left out."""
         source, where = Path(support), as_text(str(support))
@@ -59,20 +66,28 @@ class SupportSet:
         training, held_out = training_part(found, source)
         if parts := sorted({image.part for image in training} - {""}):
             where = f"the part {' and '.join(parts)} of {where}"
-        check_support(training, where, from_table=bool(found.tables))
+        known: list[LabelledImage] = []
+        if earlier:
+            _check_spelling(training, earlier.support.classes)
+            known = earlier.support.images
+            where = f"{where} and {earlier.file.path.name}"
+        check_support(training + known, where, from_table=bool(found.tables))
         photos = Photos.of(training)
         if copies := len(training) - len(photos.paths):
             print_notes([f"Left out {counted(copies, 'file')} identical to another of its class."])
+        photos, pool = photos.joined(earlier and earlier.support), earlier and earlier.pool
         print_notes(_class_lines(photos, where))
-        pool = None
         if unlabeled:
-            pool = read_pool(Path(unlabeled), skipped := Skipped())
+            pool = read_pool(Path(unlabeled), skipped := Skipped()).joined(pool)
             print_notes(skipped.notes())
-        return cls(as_text(source.resolve().stem), photos, pool, held_out, settings.value_range)
+        name = as_text(source.resolve().stem)
+        return cls(name, photos, pool, held_out, settings.value_range, earlier)
 
-    def decoding(self) -> Decoding:
+    def decoding(self) -> Decoding | None:
         from fslcli.pipeline.conversion import decoding_for
 
+        if self.earlier:
+            return self.earlier.file.backbone.decoding
         return decoding_for(self.photos.paths, self.pixel_range)
 
     @property
@@ -85,6 +100,14 @@ class SupportSet:
         return digest(
             {name: (split.hashes, split.labels.tolist(), split.classes) for name, split in splits}
         )
+
+
+def _check_spelling(images: list[LabelledImage], classes: list[str]) -> None:
+    """A new class that differs from a known one only in case or separators is surely a slip."""
+    known = {re.sub(r"[\s_-]+", " ", name.casefold()): name for name in classes}
+    for label in sorted({image.label for image in images} - set(classes)):
+        if name := known.get(re.sub(r"[\s_-]+", " ", label.casefold())):
+            raise UserError(f"The classifier has the class '{name}', and not '{label}'. Rename it.")
 
 
 def _class_lines(photos: Photos, where: str) -> Iterator[str]:
@@ -111,45 +134,91 @@ def support_features(
     # The set's own pixel range follows from its content, so the keys need only the user's choice.
     spec = backbone.info.spec
     settings = {"side": spec.side, "fit": spec.fit, "pixel_range": support.pixel_range}
-    # Pool images keep their whole paths, since `pseudolabel --csv` must lead to the files.
-    paths = {"novel": support.photos.names}
     inputs: dict[str, File] = {"backbone": backbone}
     if with_images:
         inputs["images"] = _support_images(run, support, settings, info)
-    if support.pool:
-        paths["base"] = list(map(as_text, support.pool.paths))
-        inputs["base_images"] = inputs["images"]
+        if support.pool:
+            inputs["base_images"] = inputs["images"]
 
     def make(scratch: Path) -> Content:
-        cached = ImageFeatureCache(run, backbone.prepared_as(info()))
-        arrays: Arrays = {}
-        for split, photos in support.splits.items():
-            rows = np.arange(len(photos.paths))
-            if with_images:
-                rows = inputs["images"].read(f"{split}/readable")
-            hashes = [photos.hashes[row] for row in rows]
-            files = {photos.hashes[row]: photos.paths[row] for row in rows}
-            cached.add_missing(files, "pool" if split == "base" else "support set")
-            usual_length = sum(cached.groups()[0])
-            split_arrays: Arrays = {
-                "features": cached.read(hashes, slice(usual_length)),
-                "labels": photos.labels[rows],
-                "classes": photos.classes,
-                "paths": [paths[split][row] for row in rows],
-            }
-            if split == "novel":
-                split_arrays["middle"] = cached.read(hashes, slice(usual_length, None))
-                split_arrays["hashes"] = photos.hashes
-                split_arrays["thumbnails"] = cached.thumbnails(hashes)
-            arrays |= in_group(split, split_arrays)
+        source = _FeatureSource(ImageFeatureCache(run, backbone.prepared_as(info())), support)
+        arrays = in_group("novel", source.support_arrays())
+        if support.pool and with_images:
+            readable = support.pool.select(inputs["images"].read("base/readable").tolist())
+            arrays |= in_group("base", source.whole_pool_arrays(readable))
+        elif support.pool:
+            arrays |= in_group("base", source.sampled_pool_arrays(support.pool))
         about = FeaturesInfo(
-            dataset=support.name, backbone=info(), is_support=True, groups=cached.groups()
+            dataset=support.name, backbone=info(), is_support=True, groups=source.groups()
         )
         return Content(arrays, about, run.runtime().provenance())
 
     label = f"{support.name}-{backbone.info.title}"
-    extra = support.content_hash, paths, support.name, arithmetic_for(run, spec)
+    paths = support.photos.names, support.pool and list(map(as_text, support.pool.paths))
+    earlier = support.earlier and support.earlier.file.fingerprint
+    extra = support.content_hash, paths, support.name, arithmetic_for(run, spec), earlier
     return run.get_or_make(run.entry(FeaturesFile, label, settings, inputs, extra), make)
+
+
+@dataclass(frozen=True)
+class _FeatureSource:
+    """The arrays of a split, from the cache or else from the classifier that is growing."""
+
+    cache: ImageFeatureCache
+    support: SupportSet
+
+    def groups(self) -> list[list[int]]:
+        return self.support.earlier.groups if self.support.earlier else self.cache.groups()
+
+    def support_arrays(self) -> Arrays:
+        photos, earlier = self.support.photos, self.support.earlier
+        originals = earlier.originals(photos) if earlier else np.full(len(photos.hashes), NEW)
+        new = photos.select(np.flatnonzero(originals == NEW).tolist())
+        if not new.hashes:
+            raise UserError("The classifier was already trained on all of these images.")
+        self.cache.add_missing(dict(zip(new.hashes, new.paths, strict=True)), "support set")
+        arrays = self._arrays(photos) | {"paths": photos.names, "hashes": photos.hashes}
+        arrays["thumbnails"] = self.cache.thumbnails(new.hashes)
+        return arrays | ({"earlier_originals": originals} if earlier else {})
+
+    def whole_pool_arrays(self, pool: Photos) -> Arrays:
+        self.cache.add_missing(dict(zip(pool.hashes, pool.paths, strict=True)), "pool")
+        # Pool images keep their whole paths, since `pseudolabel --csv` must lead to the files.
+        return self._arrays(pool, ["features"]) | {"paths": list(map(as_text, pool.paths))}
+
+    def sampled_pool_arrays(self, pool: Photos) -> Arrays:
+        """The pool is sorted by hash, so its first images are a random sample."""
+        labelled, earlier = set(self.support.photos.hashes), self.support.earlier
+        rows = [row for row, content in enumerate(pool.hashes) if content not in labelled]
+        sample, known = pool.select(rows[:MAX_POOL]), earlier.hashes if earlier else set()
+        files = zip(sample.hashes, sample.paths, strict=True)
+        missing = {content: path for content, path in files if content not in known}
+        self.cache.add_missing(missing, "pool", skip_unreadable=True)
+        known = known | self.cache.rows.keys()
+        sample = sample.select([row for row, it in enumerate(sample.hashes) if it in known])
+        if not sample.hashes:
+            if earlier:
+                return {}
+            raise UserError("--unlabeled has no readable image that is not in the support set.")
+        of_all = f" of the {len(rows):,}" if len(rows) > MAX_POOL else ""
+        print_notes([f"Also learning from {len(sample.hashes):,}{of_all} images without labels."])
+        return self._arrays(sample) | {"hashes": sample.hashes}
+
+    def _arrays(self, photos: Photos, names: Sequence[str] = ("features", "middle")) -> Arrays:
+        groups, earlier = self.groups(), self.support.earlier
+        usual, total = sum(groups[0]), sum(map(sum, groups))
+        arrays: Arrays = {"labels": photos.labels, "classes": photos.classes}
+        for name in names:
+            start, stop = (0, usual) if name == "features" else (usual, total)
+            if not earlier:
+                arrays[name] = self.cache.read(photos.hashes, slice(start, stop))
+                continue
+            arrays[name] = vectors = np.empty((len(photos.hashes), stop - start), np.float32)
+            earlier.fill(vectors, name, photos.hashes)
+            if rows := [row for row, it in enumerate(photos.hashes) if it not in earlier.hashes]:
+                new = self.cache.read([photos.hashes[row] for row in rows], slice(start, stop))
+                vectors[rows] = np.concatenate(list(new.blocks))
+        return arrays
 
 
 def _support_images(

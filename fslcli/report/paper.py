@@ -13,6 +13,8 @@ METHOD_NAMES = {
     "firth": "FBR",
     "dc": "DC",
     "protonet": "ProtoNet",
+    "tip-adapter": "Tip-Adapter",
+    "gda": "GDA",
     "tim": "TIM",
     "alpha-tim": "alpha-TIM",
     "ptmap": "PT-MAP",

@@ -90,6 +90,9 @@ def summary_lines(report: Report, title: str = "Cross-validated accuracy") -> It
             title += ", balanced over classes"
         yield f"{title}: {report['accuracy']:.1f}%"
         yield f"  95% interval {low:.1f} to {high:.1f}, on {report['images']:,} images"
+        if (plain := report.get("plain_accuracy")) is not None:
+            advice = " Leave out --method to get that." if plain > report["accuracy"] else ""
+            yield f"Without fine-tuning, `auto` reaches {plain:.1f}% on the same folds.{advice}"
         yield from _listing("Recall, lowest first:", _recall_lines(report), MAX_LISTED_RECALLS)
         yield from _listing("Not tested, having too few images:", report.get("untested", []))
     else:

@@ -17,10 +17,6 @@ class NameSettings(MethodSettings):
         (), "Pairs of a class and the words that stand for it, or the path of a table of them."
     )
 
-    @property
-    def uses_names(self) -> bool:
-        return True
-
 
 class TipAdapterSettings(NameSettings):
     alpha: float = setting(1.0, "The weight of the support images against the names.", ge=0)
@@ -57,10 +53,6 @@ class AutoSettings(NameSettings):
     @property
     def uses_middle_layers(self) -> bool:
         return self.middle_layers
-
-    @property
-    def uses_names(self) -> bool:
-        return self.names
 
     def cost(self, dimension: int) -> tuple[int, int]:
         values, work = super().cost(dimension)

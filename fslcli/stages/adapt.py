@@ -1,20 +1,26 @@
 """`fsl adapt`: run a method on episodes, or fit it to the user's support set."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from fslcli.errors import UserError
+from fslcli.pipeline.backbones import backbone_from_classifier
 from fslcli.pipeline.classifiers import classifier_for
+from fslcli.pipeline.growth import EarlierImages
 from fslcli.pipeline.held_out import report_held_out
 from fslcli.pipeline.inputs import InputFlags, Inputs
 from fslcli.pipeline.notes import print_notes
+from fslcli.pipeline.own_backbones import names_code
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
 from fslcli.pipeline.settings import Config, resolve_method
 from fslcli.report import quality
-from fslcli.settings.base import Overrides, with_flags
+from fslcli.settings.base import Overrides, flatten, with_flags
 from fslcli.settings.episodes import episode_flags
+from fslcli.store.file import File
+from fslcli.store.kinds import ClassifierFile
 
 
 def adapt(
@@ -27,6 +33,7 @@ def adapt(
     dataset: PathLike | None = None,
     data: PathLike | None = None,
     download: bool = False,
+    descriptions: PathLike | None = None,
     way: int | None = None,
     shot: int | None = None,
     queries: int | None = None,
@@ -40,19 +47,40 @@ def adapt(
     """Run a method on episodes, and return the path of the results file.
 
     Features and labels are made if they are missing. With `support`, a folder or a table of
-    labelled images, the result is a classifier file instead.
+    labelled images, the result is a classifier file instead. If `source` is a classifier, these
+    images are added to its own.
 
     `method` is a name, an estimator, or a `fit(task, settings)` function.
     """
     run = Run.of(**options)
     overrides = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
+    overrides = with_flags(overrides, {"descriptions": descriptions})
     flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
-    inputs = flags.find(run, overrides=overrides)
+    inputs = _find_inputs(run, flags, overrides)
     config = resolve_method(inputs, method, preset, overrides)
     if inputs.is_support:
         return _make_classifier(inputs.for_method(config.method), config)
     run.check_output("results")
     return results_for(run, inputs.features(), config, inputs.labels).path
+
+
+def _find_inputs(
+    run: Run, flags: InputFlags, overrides: Overrides, required: bool = True
+) -> Inputs:
+    """A classifier among the paths gives the backbone, and the images that --support adds to."""
+    if len(flags.paths) != 1 or not flags.support or File(flags.paths[0]).kind != "classifier":
+        return flags.find(run, required=required, overrides=overrides)
+    earlier = EarlierImages(classifier := ClassifierFile(flags.paths[0]))
+    run.check_output("classifier", classifier)
+    fixed = sorted({"fit", "size", "pixel_range"} & flatten(overrides).keys())
+    if fixed or not (flags.backbone is None or names_code(flags.backbone)):
+        raise UserError(
+            f"{classifier.path} holds features of its photos and not their pixels, so "
+            f"{fixed[0] if fixed else '--backbone'} cannot change. Leave it out."
+        )
+    backbone = backbone_from_classifier(run.workspace, classifier)
+    flags = replace(flags, paths=[backbone.path], earlier=earlier)
+    return flags.find(run, overrides={**overrides, "fit": classifier.backbone.spec.fit})
 
 
 def _make_classifier(inputs: Inputs, config: Config) -> Path:
@@ -64,15 +92,21 @@ def _make_classifier(inputs: Inputs, config: Config) -> Path:
                 f"{config.name} also learns from images without labels. Give a folder of them "
                 "with --unlabeled."
             )
-        if inputs.support.pool and not method.needs_teacher:
+        if inputs.support.earlier and method.needs_pixels:
             raise UserError(
-                f"{config.name} makes no use of --unlabeled. Choose felmi or labelhalluc."
+                f"{config.name} trains on the photos themselves, and a classifier holds none. Put "
+                "the old and the new photos in one folder, and give only that, with --support."
+            )
+        if inputs.support.pool and not (method.needs_teacher or "pool" in method.needs):
+            raise UserError(
+                f"{config.name} makes no use of images without labels. Choose auto, felmi or "
+                "labelhalluc."
             )
     if inputs.backbone:
         spec, origin = inputs.backbone.spec, inputs.backbone.dataset
         trained = f", trained on {origin}" if origin else ""
         print_notes([f"Backbone: {inputs.backbone.title}{trained}, at {spec.size} px ({spec.fit})"])
-    features = inputs.features(with_images=method.fine_tunes or method.needs_teacher)
+    features = inputs.features(with_images=method.needs_pixels)
     classifier = classifier_for(inputs.run, features, config, inputs.labels)
     print_notes(quality.summary_lines(classifier.info.report))
     if inputs.support:
@@ -83,5 +117,5 @@ def _make_classifier(inputs: Inputs, config: Config) -> Path:
 def show_config(
     run: Run, flags: InputFlags, method: Any, preset: str | None, overrides: Overrides
 ) -> str:
-    inputs = flags.find(run, required=False, overrides=overrides)
+    inputs = _find_inputs(run, flags, overrides, required=False)
     return resolve_method(inputs, method, preset, overrides).to_toml()

@@ -20,7 +20,8 @@ FLAGS = {
     "extract-features": f"{RUN} {SETTINGS} {DATA}",
     "pseudolabel": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled"
     " --csv --csv-episode --preset",
-    "adapt": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --method --preset",
+    "adapt": f"{RUN} {SETTINGS} {DATA} {EPISODES} --support --unlabeled --method --preset"
+    " --descriptions",
     "benchmark": f"{RUN} {SETTINGS} {DATA} {EPISODES} --method --preset --suite"
     " --grid --tune --against --format --layout --dry-run",
     "predict": "--output -o --workspace --device --precision --format --top-k --reject --threshold"

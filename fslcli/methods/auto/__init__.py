@@ -56,7 +56,7 @@ def fit(task: Task, settings: AutoSettings) -> LinearHead:
             posterior, inverse_temperatures = support.new_ones(1), _one_shot_calibration(features)
         visual = discriminants.average(features, task, candidates, posterior * inverse_temperatures)
         text = visual.times(0)
-        if task.names:
+        if task.names and task.names.logit_scale:
             visual, text = with_names(visual, features, task, task.names[episode], held_out)
         if task.pool is not None:
             pool, shares = features.scaled(task.pool), posterior @ candidates.shares

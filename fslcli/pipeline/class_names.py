@@ -1,0 +1,72 @@
+"""Class names for a text tower: the table that describes them, and their embeddings."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fslcli.data.class_names import as_words, prompts
+from fslcli.data.tables import LABEL_COLUMNS, read_columns
+from fslcli.errors import UserError, unknown
+from fslcli.pipeline.run import Run
+from fslcli.store.kinds import BackboneFile
+
+if TYPE_CHECKING:
+    from fslcli.engine.task import Names
+
+COLUMNS = {
+    "class": (*LABEL_COLUMNS, "folder", "name", "id"),
+    "description": ("description", "descriptions", "text", "prompt"),
+}
+
+
+def read_descriptions(path: Path) -> list[tuple[str, str]]:
+    """Pairs of a class and its description. A class may have several rows, or none."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Descriptions are a table of class and description.")
+    rows = read_columns(path, COLUMNS, {})
+    return sorted({(row.cell(0), row.cell(1)) for row in rows if row.cell(1)})
+
+
+def matched_descriptions(
+    pairs: Sequence[tuple[str, str]], classes: list[str]
+) -> list[tuple[str, str]]:
+    """The pairs with the classes spelt as in `classes`. A spreadsheet turns 007 into 7."""
+
+    def loose(name: str) -> str:
+        return as_words(name) or name.lstrip("0")
+
+    matched = []
+    for name, description in pairs:
+        alike = [name] if name in classes else [it for it in classes if loose(it) == loose(name)]
+        if len(alike) == 1:
+            matched.append((alike[0], description))
+    if pairs and not matched:
+        raise unknown("class in the descriptions", pairs[0][0], classes)
+    return matched
+
+
+def embed_names(
+    run: Run, backbone: BackboneFile, classes: list[str], descriptions: Mapping[str, list[str]]
+) -> "Names":
+    """Each class's mean embedding over its prompts. A description stands in for the name."""
+    import torch
+
+    from fslcli.engine.head import l2_normalize
+    from fslcli.engine.task import Names
+
+    blocks, block, runtime = backbone.info.blocks, backbone.info.text_block, run.runtime()
+    assert blocks and block is not None
+    columns = slice(sum(blocks[:block]), sum(blocks[: block + 1]))
+    embeddings = torch.zeros(len(classes), blocks[block], device=runtime.device)
+    texts = [
+        (label, prompt)
+        for label, name in enumerate(classes)
+        for words in descriptions.get(name) or filter(None, [as_words(name)])
+        for prompt in prompts(words)
+    ]
+    if not texts:
+        return Names(embeddings, columns, logit_scale=0.0)
+    tower = backbone.load_text_encoder(runtime)
+    labels = torch.tensor([label for label, _ in texts], device=runtime.device)
+    embeddings.index_add_(0, labels, tower.embed([prompt for _, prompt in texts]))
+    return Names(l2_normalize(embeddings), columns, tower.logit_scale)
