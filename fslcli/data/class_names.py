@@ -30,4 +30,5 @@ def as_words(name: str) -> str:
     name = re.sub(r"^(n\d{8}|\d+)[\W_]+(?=.*[^\W\d_])", "", name)
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
     words = " ".join(re.sub(r"[-_./\\]", " ", name).lower().split())
-    return words if any(map(str.isalpha, words)) else ""
+    has_words = any(map(str.isalpha, words)) and not re.fullmatch(r"n\d{8}", words)
+    return words if has_words else ""

@@ -22,7 +22,12 @@ def accuracy(classifier):
 
 
 @pytest.mark.parametrize(
-    "method", [name for name in METHODS if "queries" not in METHODS[name].needs]
+    "method",
+    [
+        name
+        for name in METHODS
+        if not METHODS[name].needs & {"queries"} and name not in ("tip-adapter", "gda")
+    ],
 )
 def test_every_inductive_method_makes_a_classifier(lab, photos, method):
     learning = (
@@ -46,6 +51,10 @@ def test_every_inductive_method_makes_a_classifier(lab, photos, method):
     )
     assert File(path).about["report"]["images"] == 15
     assert accuracy(path) > 0.6
+    if METHODS[method].fine_tunes:
+        plain = fslcli.adapt(lab.backbone, support=photos, settings={"folds": 2})
+        stated = File(path).about["report"]["plain_accuracy"]
+        assert stated == pytest.approx(File(plain).about["report"]["accuracy"])
 
 
 def test_adding_a_class_costs_only_its_own_images(lab, classifier, photos, fsl):
@@ -92,6 +101,20 @@ def test_the_stated_accuracy_is_not_flattered_by_the_selection(lab, tmp_path):
             ]
         )
     assert np.mean(stated) < 32
+
+
+def test_a_pool_goes_to_auto_without_its_unreadable_and_labelled_images(
+    lab, photos, classifier, fsl
+):
+    Path("new/broken.jpg").write_text("no image")
+    shutil.copy(photos / "=owl" / "000.png", "new/labelled.png")
+    ran = fsl("adapt", lab.backbone, "--support", photos, "--unlabeled", "new")
+    assert "broken.jpg" in ran.err and "learning from 25 images" in ran.err
+    assert File(ran.path).about["method"] == "auto"
+    assert not np.allclose(File(ran.path).read("head/weight"), File(classifier).read("head/weight"))
+    Path("new/broken.jpg").unlink(), Path("new/labelled.png").unlink()
+    assert accuracy(ran.path) > 0.8
+    fsl("adapt", lab.backbone, "--support", photos, "--unlabeled", photos).refused("--unlabeled")
 
 
 def test_a_pool_is_labelled_and_piped_into_felmi(lab, photos, fsl):

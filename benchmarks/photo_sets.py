@@ -1,0 +1,130 @@
+"""Real photo sets as features, and support sets drawn from them. The accuracy benchmarks share it.
+
+A set is a folder with `pool/CLASS/` and `test/CLASS/`. Support sets and unlabelled images come from
+the pool, and every test image is a query.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fslcli.engine.cross_validation import CrossValidation, ValidatedFit
+from fslcli.engine.learner import Learner
+from fslcli.engine.split import Split
+from fslcli.engine.task import Names
+from fslcli.engine.task_builder import TaskBuilder
+from fslcli.methods import METHODS
+from fslcli.models.encoder import Encoder
+from fslcli.pipeline.inputs import InputFlags
+from fslcli.pipeline.learners import load_learner
+from fslcli.pipeline.run import Run
+from fslcli.pipeline.settings import resolve_method
+from fslcli.settings.auto import AutoSettings
+
+CPU = torch.device("cpu")
+
+
+def _no_encoder() -> Encoder:
+    raise AssertionError("`auto` does not run the backbone.")
+
+
+@dataclass(frozen=True)
+class PhotoSet:
+    name: str
+    split: Split
+    """The pool's images, and then the test images."""
+    is_test: np.ndarray
+    paths: list[str]
+    names: Names | None
+
+    @classmethod
+    def load(cls, folder: Path, backbone: str = "default") -> "PhotoSet":
+        """Features are extracted as `fsl adapt` does it, and cached in the workspace."""
+        run, parts, paths = Run.of(), [], []
+        for part in ("pool", "test"):
+            inputs = InputFlags(support=folder / part, backbone=backbone).find(run)
+            config = resolve_method(inputs, "auto", None, {"names": part == "pool"})
+            parts.append(load_learner(run, inputs.features(), config)[1])
+            paths += inputs.support.photos.paths
+        pool, test = (tasks.split for tasks in parts)
+        assert pool.class_names == test.class_names
+        split = replace(
+            pool,
+            features=np.concatenate([pool.features, test.features]),
+            labels=np.concatenate([pool.labels, test.labels]),
+        )
+        is_test = np.arange(len(paths)) >= len(pool.labels)
+        return cls(folder.name, split, is_test, paths, parts[0].names)
+
+    @property
+    def ways(self) -> int:
+        return len(self.split.class_names)
+
+    @property
+    def truth(self) -> np.ndarray:
+        return self.split.labels[self.is_test]
+
+    def draws(self, count: int) -> Iterator[list[np.ndarray]]:
+        """Each class's pool rows in a random order. A support set is the first few of each."""
+        for number in range(count):
+            random = np.random.default_rng(number)
+            in_pool = np.where(self.is_test, -1, self.split.labels)
+            yield [
+                random.permutation(np.flatnonzero(in_pool == label)) for label in range(self.ways)
+            ]
+
+    def fit(
+        self,
+        rows: np.ndarray,
+        names: Names | None,
+        pool: np.ndarray | None = None,
+        folds: int = 0,
+    ) -> ValidatedFit:
+        """`auto` on these rows, which hold the first classes or all. `pool` is [image, feature]."""
+        labels = self.split.labels[rows]
+        classes = self.split.class_names[: labels.max() + 1]
+        support = Split(self.split.features[rows], labels, classes, groups=self.split.groups)
+        tasks = TaskBuilder(support, None, 0, CPU, names, pool)
+        every_row = np.arange(len(rows))
+        learner = Learner(METHODS["auto"], AutoSettings(), _no_encoder)
+        return CrossValidation(learner, tasks, every_row).run(every_row, folds)
+
+    def probabilities(self, result: ValidatedFit) -> Tensor:
+        """[test image, class]"""
+        logits = result.fit.head(torch.from_numpy(self.split.features[self.is_test])[None])[0]
+        return (result.inverse_temperature * logits).softmax(1)
+
+    def accuracy(self, scores: Tensor | np.ndarray) -> float:
+        """In percent, over the test images of the classes that `scores` has."""
+        known = self.truth < scores.shape[1]
+        return 100 * float(np.mean((np.asarray(scores).argmax(1) == self.truth)[known]))
+
+
+def first(draw: Sequence[np.ndarray], shot: int) -> np.ndarray:
+    return np.concatenate([rows[:shot] for rows in draw])
+
+
+def load_sets(folders: Sequence[Path], backbone: str = "default") -> list[PhotoSet]:
+    return [PhotoSet.load(folder, backbone) for folder in folders]
+
+
+def print_table(
+    title: str, sets: Sequence[PhotoSet], measure: Callable[[PhotoSet], Mapping[str, float]]
+) -> None:
+    """A row for each set, and then each column's mean, median and extremes."""
+    rows = []
+    for photo_set in sets:
+        rows.append(measure(photo_set))
+        if len(rows) == 1:
+            print(f"\n| {title} | {' | '.join(rows[0])} |\n|---|{'--:|' * len(rows[0])}")
+        print(
+            f"| {photo_set.name} |", *(f"{value:.1f} |" for value in rows[-1].values()), flush=True
+        )
+    table = np.array([list(row.values()) for row in rows])
+    summaries = {"Mean": np.mean, "Median": np.median, "Lowest": np.min, "Highest": np.max}
+    for name, summary in summaries.items():
+        print(f"| {name} |", *(f"{value:.1f} |" for value in summary(table, axis=0)), flush=True)
