@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,6 +22,8 @@ SAMPLE_ROWS = 100
 
 Lookup = Callable[[str], str | None]
 """The image that a cell names, if any."""
+Headers = Mapping[str, tuple[str, ...]]
+"""For each column, the headers that it may have, likeliest first."""
 
 
 class NotALabelTable(UserError):
@@ -61,13 +63,59 @@ def usual_column(header: list[str], names: tuple[str, ...]) -> int | None:
     return next((cells.index(name) for name in names if name in cells), None)
 
 
-def read_table(path: Path, lookups: list[Lookup], image_column: str, place: Path) -> Table:
-    """`lookups` are tried in turn, the quickest first, until one finds images in `place`."""
+def _read_text(path: Path) -> tuple[str, bool]:
+    """The text, and whether it is JSON Lines."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    is_json = text.lstrip().startswith("{")
+    return text, text.lstrip().startswith("{")
+
+
+def read_columns(path: Path, required: Headers, optional: Headers) -> Iterator[Row]:
+    """The rows below a header that has the required columns, with just the cells of both kinds."""
+    text, is_json = _read_text(path)
+    readings = (_csv_rows(path, text, delimiter) for delimiter in DELIMITERS)
+    header, rows = _find_header(
+        path, [iter(_json_rows(path, text))] if is_json else readings, required
+    )
+    columns = [usual_column(header, names) for names in {**required, **optional}.values()]
+    plain_header = list(map(plain, header))
+    for column in columns:
+        if column is not None and plain_header.count(plain_header[column]) > 1:
+            raise UserError(f"{path} has two columns called '{header[column]}'. Keep one.")
+    for row in rows:
+        if any(row.cells[len(header) :]):
+            raise UserError(
+                f"{path}, line {row.line} has more cells than the header. Put text that holds "
+                "the separator in quotes."
+            )
+        if row.cells != header:  # Files that were joined repeat it.
+            yield Row(row.line, ["" if column is None else row.cell(column) for column in columns])
+
+
+def _find_header(
+    path: Path, readings: Iterable[Iterator[Row]], required: Headers
+) -> tuple[list[str], Iterator[Row]]:
+    """The first row of any reading that has all of these columns, and the rows below it."""
+    lacking = list(required)
+    for rows in readings:
+        for row in islice(rows, SAMPLE_ROWS):
+            absent = [
+                key for key, names in required.items() if usual_column(row.cells, names) is None
+            ]
+            if not absent:
+                return row.cells, rows
+            lacking = min(lacking, absent, key=len)
+    raise UserError(
+        f"{path} has no column {' or '.join(map(repr, lacking))}. It needs a header with "
+        f"{short_list(required)}."
+    )
+
+
+def read_table(path: Path, lookups: list[Lookup], image_column: str, place: Path) -> Table:
+    """`lookups` are tried in turn, the quickest first, until one finds images in `place`."""
+    text, is_json = _read_text(path)
     rows = _json_rows(path, text) if is_json else []
     samples = {"": rows[:SAMPLE_ROWS]} if is_json else _samples(path, text)
     for lookup in lookups:
