@@ -75,7 +75,9 @@ class SupportSet:
         photos = Photos.of(training)
         if copies := len(training) - len(photos.paths):
             print_notes([f"Left out {counted(copies, 'file')} identical to another of its class."])
-        photos, pool = photos.joined(earlier and earlier.support), earlier and earlier.pool
+        pool = None
+        if earlier:
+            photos, pool = photos.joined(earlier.support), earlier.pool
         print_notes(_class_lines(photos, where))
         if unlabeled:
             pool = read_pool(Path(unlabeled), skipped := Skipped()).joined(pool)
