@@ -11,19 +11,49 @@ from fslcli.errors import UserError
 def command(
     file: Annotated[
         Path | None,
-        Argument(help="A classifier or backbone file. Without one, it is read from a pipe."),
+        Argument(
+            help="A classifier, backbone or results file. Without one, it is read from a pipe."
+        ),
     ] = None,
     format: Annotated[
         str | None,
-        Option(help="onnx or safetensors.", show_default="by the suffix of -o, else onnx"),
+        Option(
+            help="onnx or safetensors; csv for results.",
+            show_default="by the suffix of -o, else onnx",
+        ),
+    ] = None,
+    quantize: Annotated[
+        bool,
+        Option(
+            "--quantize", help="Store an ONNX model's weights as int8, at a quarter of the size."
+        ),
+    ] = False,
+    data: Annotated[
+        Path | None,
+        Option(help="For results: the data set's folder, if the column path comes out empty."),
+    ] = None,
+    backbone: Annotated[
+        str | None, Option(help="FILE.py:NAME, if the file was made from a network of your own.")
     ] = None,
     output: o.Output = None,
     workspace: o.Workspace = None,
 ) -> None:
-    """Write a classifier or a backbone as ONNX or safetensors.
+    """Write a classifier or a backbone as ONNX or safetensors, or a results file's episodes as CSV.
 
     Example: fsl export birds.h5 -o birds.onnx
+
+    Example: fsl export results.h5 -o episodes.csv
     """
     if not (source := o.one_input(file)):
-        raise UserError("Name the classifier or backbone file to export.")
-    o.emit_path(fslcli.export(source, output, format=format, workspace=workspace))
+        raise UserError("Name the classifier, backbone or results file to export.")
+    o.emit_path(
+        fslcli.export(
+            source,
+            output,
+            format=format,
+            quantize=quantize,
+            data=data,
+            backbone=backbone,
+            workspace=workspace,
+        )
+    )

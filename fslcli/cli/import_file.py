@@ -8,8 +8,12 @@ from fslcli.cli import options as o
 
 
 def command(
-    file: Annotated[
-        Path | None, Argument(help="A checkpoint, or features of the novel split.")
+    files: Annotated[
+        list[Path] | None,
+        Argument(
+            help="A checkpoint, features of the novel split, or a CSV of predictions. "
+            "With --concat, several features files, which may come from a pipe."
+        ),
     ] = None,
     base: Annotated[Path | None, Option(help="Features of the base split.")] = None,
     val: Annotated[Path | None, Option(help="Features of the validation split.")] = None,
@@ -23,6 +27,24 @@ def command(
         str | None,
         Option(help="The data set of the features, or the one that the checkpoint was trained on."),
     ] = None,
+    backbone: Annotated[
+        str | None,
+        Option(
+            help="A checkpoint's architecture in timm or torchvision, or what tables call the "
+            "network behind predictions."
+        ),
+    ] = None,
+    like: Annotated[
+        Path | None,
+        Option(
+            help="The results file whose episodes were predicted. For features: a features or "
+            "results file with the same images in the same rows."
+        ),
+    ] = None,
+    name: Annotated[str | None, Option(help="What tables call it.")] = None,
+    concat: Annotated[
+        bool, Option("--concat", help="Join several backbones' features of the same images.")
+    ] = False,
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,
@@ -30,21 +52,25 @@ def command(
     workspace: o.Workspace = None,
     force: o.Force = False,
 ) -> None:
-    """Read features (.pt, .npy, .npz, S2M2, DC) or a checkpoint (RFS, SKD, IER, S2M2).
+    """Read another tool's features, checkpoint or predictions, or join features files.
 
     Example: fsl import features.pt --labels labels.pt | fsl benchmark
 
     Example: fsl import --base base.plk --novel novel.plk | fsl benchmark --method dc
+
+    Example: fsl import resnet50.pth --name mine | fsl extract-features --dataset digits
+
+    Example: fsl import theirs.csv --like results.h5 --name theirs
     """
     from fslcli.stages import import_file as stage
 
     given = o.overrides(assignments, config)
     if show_config:
-        return o.emit(stage.show_config(file, dataset, given))
+        return o.emit(stage.show_config(files or [], dataset, backbone, concat, given))
     run = o.running(workspace, output, force, "auto", "auto")
     return o.emit_path(
         fslcli.import_file(
-            file,
+            o.inputs(files) if concat else files,
             base=base,
             val=val,
             novel=novel,
@@ -52,6 +78,10 @@ def command(
             base_labels=base_labels,
             val_labels=val_labels,
             dataset=dataset,
+            backbone=backbone,
+            like=like,
+            name=name,
+            concat=concat,
             settings=given,
             **run,
         )

@@ -20,6 +20,8 @@ class Episodes:
     """[episode, way x shot]: row numbers, class after class."""
     query: np.ndarray
     """[episode, way x queries]: row numbers, shuffled."""
+    support_classes: np.ndarray
+    """[way x shot]: each support row's position in `classes`, the same in all of these episodes."""
 
 
 class Sampler:
@@ -68,7 +70,8 @@ class Sampler:
         query = np.take_along_axis(
             query, np.argsort(rng.uniform("order", way * queries), axis=1), axis=1
         )
-        return Episodes(self.labels[classes], rows[..., :shot].reshape(count, -1), query)
+        support = rows[..., :shot].reshape(count, -1)
+        return Episodes(self.labels[classes], support, query, self.support_classes)
 
     def _query_counts(self, rng: EpisodeRng, room: np.ndarray) -> np.ndarray:
         if not self.settings.imbalance:

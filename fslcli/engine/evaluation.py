@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fslcli.data.episodes import Episodes, Sampler
+from fslcli.data.varying_episodes import MAX_QUERIES_PER_CLASS, MAX_SUPPORT, VaryingSampler
 from fslcli.engine import teacher
 from fslcli.engine.head import LinearHead
 from fslcli.engine.learner import Learner
@@ -15,6 +16,7 @@ from fslcli.engine.samples import Predictor
 from fslcli.engine.task import Task
 from fslcli.engine.task_builder import TaskBuilder
 from fslcli.errors import UserError
+from fslcli.settings.episodes import PADDING
 from fslcli.settings.methods import LabelSettings
 
 CHUNK_VALUES, CHUNK_OPERATIONS, MAX_CHUNK_EPISODES = 2**24, 2**36, 8192
@@ -26,6 +28,8 @@ PREFIT_EPISODES = 32
 MAX_WORKERS = 4
 """More threads would only wait for Python's interpreter lock."""
 CHUNK_BASE_LOGITS = 2**25
+VARYING_CHUNK_EPISODES = 8
+"""Episodes of varying shape are fitted one by one, so a chunk is only what is saved together."""
 
 Arrays = dict[str, np.ndarray]
 
@@ -35,9 +39,9 @@ class Evaluation:
         self, learner: Learner, tasks: TaskBuilder, teachers: teacher.StoredTeachers | None = None
     ) -> None:
         self.learner, self.tasks, self.teachers = learner, tasks, teachers
-        self.sampler = Sampler(
-            tasks.split.labels, tasks.split.class_names, learner.settings.episode
-        )
+        episode = learner.settings.episode
+        sampler_class = VaryingSampler if episode.varying else Sampler
+        self.sampler = sampler_class(tasks.split.labels, tasks.split.class_names, episode)
         self._prefitted = range(0)
 
     @property
@@ -45,6 +49,8 @@ class Evaluation:
         """How many episodes to give `run` at once."""
         if self.learner.method.fine_tunes:
             return 1
+        if self.learner.settings.episode.varying:
+            return VARYING_CHUNK_EPISODES
         scale = CUDA_FACTOR if self.tasks.device.type == "cuda" else 1
         values, operations = self.learner.settings.cost(self.tasks.split.features.shape[1])
         by_time = scale * CHUNK_OPERATIONS // max(operations, 1)
@@ -58,8 +64,10 @@ class Evaluation:
         return min(torch.get_num_threads(), MAX_WORKERS)
 
     def draw(self, numbers: range) -> tuple[Episodes, Task]:
-        episodes, classes = self.sampler.draw(numbers), self.sampler.support_classes
-        task = self.tasks.task(numbers, episodes.support, classes, episodes.classes)
+        episodes = self.sampler.draw(numbers)
+        task = self.tasks.task(
+            numbers, episodes.support, episodes.support_classes, episodes.classes
+        )
         if self.teachers:
             stored = teacher.from_arrays(self.teachers, numbers, self.tasks.device)
             task = replace(task, teacher=stored)
@@ -68,9 +76,24 @@ class Evaluation:
         return episodes, task
 
     def fit(self, task: Task, advance: Callable[[float], None]) -> Predictor:
+        if self.learner.settings.episode.varying:
+            return self._learner_for(task).fit(task, advance)
         if self.learner.method.fine_tunes and self.tasks.device.type == "cuda":
             self._prefit(task.rng.episodes.start)
         return self.learner.fit(task, advance)
+
+    def _learner_for(self, task: Task) -> Learner:
+        """A learner for one episode's shape, which evens out its classes only on request."""
+        method = self.learner.method
+        if not self.learner.settings.episode.oversample:
+            method = replace(method, weighs_classes=True)
+        settings, shot = self.learner.settings, round(len(task.classes) / task.ways)
+        episode = settings.episode.model_copy(update={"way": task.ways, "shot": shot})
+        return Learner(
+            method,
+            settings.model_copy(update={"episode": episode}),
+            lambda: self.learner.encoder,
+        )
 
     def _prefit(self, number: int) -> None:
         """Fit the probes of this episode and its neighbours, in about the launches that one takes.
@@ -81,7 +104,8 @@ class Evaluation:
         if number not in self._prefitted:
             first = number - number % PREFIT_EPISODES
             block = range(first, first + PREFIT_EPISODES)
-            episodes, classes = self.sampler.draw(block), self.sampler.support_classes
+            episodes = self.sampler.draw(block)
+            classes = episodes.support_classes
             self.learner.prefit(
                 self.tasks.task(
                     block, episodes.support, classes, episodes.classes, with_images=False
@@ -92,6 +116,12 @@ class Evaluation:
     @torch.no_grad()
     def run(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
         """The rows, predictions and true labels of these episodes."""
+        if not isinstance(self.sampler, VaryingSampler):
+            return self._run_batch(numbers, advance)
+        singles = [self._run_batch(range(number, number + 1), advance) for number in numbers]
+        return _padded(singles, self.sampler.max_ways)
+
+    def _run_batch(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
         episodes, task = self.draw(numbers)
         predictor = self.fit(task, advance)
         return self.outcome(numbers, episodes, predictor.scores(self.tasks.samples(episodes.query)))
@@ -114,6 +144,22 @@ class Evaluation:
         return {name: array.astype(np.int32) for name, array in arrays.items()}
 
 
+def _padded(singles: list[Arrays], max_ways: int) -> Arrays:
+    """Single episodes' arrays, stacked at the largest length that an episode can give them."""
+    lengths = {
+        "support": MAX_SUPPORT,
+        **dict.fromkeys(("query", "predicted", "truth"), max_ways * MAX_QUERIES_PER_CLASS),
+        **dict.fromkeys(("episode_classes", "teacher/weight", "teacher/bias"), max_ways),
+    }
+    stacked = {}
+    for name, first in singles[0].items():
+        shape = len(singles), lengths.get(name, len(first[0])), *first.shape[2:]
+        stacked[name] = np.full(shape, PADDING if first.dtype.kind == "i" else 0, first.dtype)
+        for target, single in zip(stacked[name], singles, strict=True):
+            target[: single[name].shape[1]] = single[name][0]
+    return stacked
+
+
 class TeacherEvaluation(Evaluation):
     """Also returns each episode's teacher, and the base images that pass its entropy filter."""
 
@@ -121,6 +167,8 @@ class TeacherEvaluation(Evaluation):
     def chunk_size(self) -> int:
         settings, base = self.learner.settings, self.tasks.base
         assert isinstance(settings, LabelSettings) and base
+        if settings.episode.varying:
+            return 1
         images = max(settings.teacher.rows, settings.episode.way * settings.episode.shot)
         by_time = 16 * self.learner.encoder.batch_size // images
         by_memory = CHUNK_BASE_LOGITS // (settings.episode.way * len(base.features))
@@ -130,10 +178,9 @@ class TeacherEvaluation(Evaluation):
     def workers(self) -> int:
         return 1
 
-    @torch.no_grad()
-    def run(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
+    def _run_batch(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
         episodes, task = self.draw(numbers)
-        head, settings = self.learner.fit(task, advance), self.learner.settings
+        head, settings = self.fit(task, advance), self.learner.settings
         assert isinstance(head, LinearHead) and isinstance(settings, LabelSettings) and task.base
         outcome = self.outcome(numbers, episodes, head.scores(self.tasks.samples(episodes.query)))
         teachers = teacher.to_arrays(head, task.base, settings.filter)

@@ -28,7 +28,7 @@ def without_head(architecture: str) -> tuple[nn.Module, str]:
     network: Any = models.get_model(architecture)
     *_, (name, head) = (pair for pair in network.named_modules() if isinstance(pair[1], nn.Linear))
     network.set_submodule(name, nn.Identity())
-    network.num_features = head.in_features
+    network.num_features, network.num_classes = head.in_features, 0
     return network, name
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from fslcli.pipeline.run import Run
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import progress
+from fslcli.settings.episodes import PADDING
 from fslcli.settings.methods import MethodSettings
 from fslcli.store.cache import Entry
 from fslcli.store.chunks import Chunk, ChunkStore
@@ -78,18 +79,18 @@ class _RunningAccuracy:
     """The accuracy of all episodes so far, including those of an earlier run."""
 
     def __init__(self, store: ChunkStore, count: int) -> None:
-        self.correct = self.queries = 0
+        self.correct, self.episodes = 0.0, 0
         saved = zip(store.pieces("predicted", count), store.pieces("truth", count), strict=False)
         for (_, predicted), (_, truth) in saved:
             self.add(predicted, truth)
         distributed.barrier()  # No process may save a chunk while another still reads the list.
 
     def add(self, predicted: np.ndarray, truth: np.ndarray) -> None:
-        self.correct += int((predicted == truth).sum())
-        self.queries += truth.size
+        self.correct += float((predicted == truth).mean(1, where=truth != PADDING).sum())
+        self.episodes += len(truth)
 
     def __str__(self) -> str:
-        if not self.queries:
+        if not self.episodes:
             return ""
         scope = " in the first process" if distributed.world_size() > 1 else ""
-        return f"accuracy {100 * self.correct / self.queries:.2f}%{scope}"
+        return f"accuracy {100 * self.correct / self.episodes:.2f}%{scope}"

@@ -1,113 +1,123 @@
-"""Features and backbone files that are read from other tools' formats."""
+"""Features files that are read from other tools' formats."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from fslcli.data.catalog import CATALOG
-from fslcli.data.photos import content_hash
-from fslcli.data.pickles import check_data_file
 from fslcli.errors import UserError
-from fslcli.pipeline.backbones import content_for
-from fslcli.pipeline.images import Dataset
+from fslcli.pipeline.features import SPLIT_CAVEAT
 from fslcli.pipeline.run import Run
-from fslcli.settings.base import Overrides, build
-from fslcli.settings.images import SPLITS, BackboneSpec, published_input
-from fslcli.store import cache
+from fslcli.settings.images import SPLITS
 from fslcli.store.cache import Entry
-from fslcli.store.file import digest
-from fslcli.store.foreign import TORCH_SUFFIXES, holds_features, read_checkpoint, read_features
-from fslcli.store.info import BackboneInfo, FeaturesInfo
-from fslcli.store.kinds import BackboneFile, FeaturesFile
+from fslcli.store.file import File, digest
+from fslcli.store.foreign import ForeignFile, read_features
+from fslcli.store.info import FeaturesInfo, Origin
+from fslcli.store.kinds import FeaturesFile, FeatureSplit
+from fslcli.store.workspace import Workspace
 from fslcli.store.writing import Arrays, Content, in_group
 
 
-def _content_hash(path: Path) -> str:
-    check_data_file(path)
-    return content_hash(path)
+@dataclass(frozen=True)
+class FeatureImport:
+    splits: dict[str, ForeignFile]
+    label_files: dict[str, ForeignFile]
+    """The labels of the splits whose own files have none."""
+    dataset: str
+    origin: Origin | None
+    like: FeaturesFile | None
+    """A file that has the same images in the same rows."""
 
-
-def imported_features(
-    run: Run, splits: dict[str, Path], label_files: dict[str, Path], dataset: str
-) -> FeaturesFile:
-    """`label_files` has the labels of the splits whose own files have none."""
-    hashes = {split: _content_hash(path) for split, path in splits.items()}
-    if len(set(hashes.values())) < len(hashes):
-        raise UserError(
-            "The same features were given for two splits. Each split needs its own classes."
-        )
-    for split, path in label_files.items():
-        hashes[split] = digest(hashes[split], _content_hash(path))
-
-    def make(scratch: Path) -> Content:
-        arrays: Arrays = {}
-        shapes = {}
-        for split, path in splits.items():
-            features, labels, classes = read_features(path, label_files.get(split))
-            arrays |= in_group(split, {"features": features, "labels": labels, "classes": classes})
-            shapes[split] = features.shape
-        if len({length for _, length in shapes.values()}) > 1:
-            listing = ", ".join(f"{shapes[split][1]} in {path}" for split, path in splits.items())
+    def _hashes(self) -> dict[str, str]:
+        hashes = {split: source.hash for split, source in self.splits.items()}
+        if len(set(hashes.values())) < len(hashes):
             raise UserError(
-                f"The features differ in length: {listing}. They must come from one backbone."
+                "The same features were given for two splits. Each split needs its own classes."
+            )
+        for split, labels in self.label_files.items():
+            hashes[split] = digest(hashes[split], labels.hash)
+        return hashes
+
+    def entry(self, run: Run) -> Entry[FeaturesFile]:
+        extra: list[object] = [self.dataset, self._hashes()]
+        if self.origin:
+            extra.append(self.origin.model_dump())
+        label = f"{self.dataset}-{self.origin.name if self.origin else 'imported'}"
+        return run.entry(FeaturesFile, label, {}, {"like": self.like} if self.like else {}, extra)
+
+    def file(self, run: Run) -> FeaturesFile:
+        def make(scratch: Path) -> Content:
+            arrays: Arrays = {}
+            shapes = {}
+            for split in self.splits:
+                features, rows = self._read(split)
+                arrays |= in_group(split, rows | {"features": features})
+                shapes[split] = features.shape
+            if len({length for _, length in shapes.values()}) > 1:
+                listing = ", ".join(
+                    f"{shapes[split][1]} in {source.path}" for split, source in self.splits.items()
+                )
+                raise UserError(
+                    f"The features differ in length: {listing}. They must come from one backbone."
+                )
+            info = self._info({split: rows for split, (rows, _) in shapes.items()})
+            names = {f"{split} file": source.path.name for split, source in self.splits.items()}
+            images = images_input(run.workspace, self.like) if self.like else {}
+            return Content(arrays, info, names, images)
+
+        return run.get_or_make(self.entry(run), make)
+
+    def _read(self, split: str) -> tuple[np.ndarray, Arrays]:
+        """The features, and the arrays that describe their rows."""
+        source, label_file = self.splits[split], self.label_files.get(split)
+        if not self.like:
+            features, labels, classes = read_features(source, label_file)
+            return features, {"labels": labels, "classes": classes}
+        model = self.like.split(split, "Leave that split out, or leave out --like.")
+        features, labels, _ = read_features(source, label_file, model.labels)
+        if not _group_alike(labels, model.labels):
+            raise UserError(
+                f"The rows of {source.path} do not follow the {split} split of {self.like.path}: "
+                "their labels differ. Put them in its order, or leave out --like."
+            )
+        return features, rows_like(model)
+
+    def _info(self, rows: dict[str, int]) -> FeaturesInfo:
+        if like := self.like:
+            return FeaturesInfo(
+                dataset=self.dataset,
+                complete=like.info.complete,
+                identity={split: like.split(split).identity for split in rows},
+                caveats=[caveat for caveat in like.info.caveats or [] if caveat == SPLIT_CAVEAT],
+                origin=self.origin,
             )
         published: dict[str, int] = {}
-        if dataset in CATALOG:
-            published = dict(zip(SPLITS, CATALOG[dataset].images, strict=False))
-        info = FeaturesInfo(
-            dataset=dataset,
-            complete=all(rows == published.get(split) for split, (rows, _) in shapes.items()),
-            identity={split: digest(content) for split, content in hashes.items()},
+        if self.dataset in CATALOG:
+            published = dict(zip(SPLITS, CATALOG[self.dataset].images, strict=False))
+        return FeaturesInfo(
+            dataset=self.dataset,
+            complete=all(count == published.get(split) for split, count in rows.items()),
+            identity={split: digest(content) for split, content in self._hashes().items()},
+            origin=self.origin,
         )
-        return Content(arrays, info, {f"{split} file": path.name for split, path in splits.items()})
-
-    return run.get_or_make(
-        run.entry(FeaturesFile, f"{dataset}-imported", {}, {}, (dataset, hashes)), make
-    )
 
 
-def checkpoint_spec(
-    network: dict[str, Any], dataset: Dataset, overrides: Overrides
-) -> BackboneSpec:
-    """A checkpoint has no input size, normalisation or channel order. Its data set gives them."""
-    dataset.require_exists()
-    is_s2m2 = network["name"] == "wrn28"
-    # RFS, SKD and IER train on tieredImageNet's arrays as they are stored, with blue first.
-    known = {
-        "name": network["name"],
-        "width": network["width"],
-        "bgr": dataset.name == "tiered" and not is_s2m2,
-    }
-    return build(
-        BackboneSpec, published_input(dataset.name, is_s2m2), known, overrides, owner="checkpoint"
-    )
-
-
-def imported_backbone(
-    run: Run, path: Path, dataset: Dataset, overrides: dict[str, Any]
-) -> BackboneFile:
-    def make(scratch: Path) -> Content:
-        weights, network = read_checkpoint(path)
-        spec = checkpoint_spec(network, dataset, overrides)
-        info = BackboneInfo(spec=spec, dataset=dataset.name, recipe=network["recipe"])
-        try:
-            return Content(content_for(info, weights).arrays, info, {"checkpoint": path.name})
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
-
-    return run.get_or_make(_backbone_entry(run, path, dataset, overrides), make)
-
-
-def _backbone_entry(
-    run: Run, path: Path, dataset: Dataset, overrides: dict[str, Any]
-) -> Entry[BackboneFile]:
-    label, extra = f"{dataset.name}-{path.stem}", (dataset.name, _content_hash(path))
-    return run.entry(BackboneFile, label, overrides, {}, extra)
-
-
-def is_checkpoint(run: Run, path: Path, dataset: Dataset | None, overrides: dict[str, Any]) -> bool:
-    """A torch file may hold weights or features. One imported before need not be opened."""
-    if path.suffix.lower() not in TORCH_SUFFIXES:
+def _group_alike(labels: np.ndarray, others: np.ndarray) -> bool:
+    """Whether both put the same rows together, whatever they call the classes."""
+    if labels.shape != others.shape:
         return False
-    if dataset and cache.find(run.workspace, _backbone_entry(run, path, dataset, overrides)):
-        return True
-    return not holds_features(path)
+    pairs = np.unique(np.stack([labels, others]), axis=1).shape[1]
+    return pairs == len(np.unique(labels)) == len(np.unique(others))
+
+
+def rows_like(split: FeatureSplit) -> Arrays:
+    """The arrays that describe a split's rows, for other features of the same images."""
+    arrays: Arrays = {"labels": split.labels, "classes": split.class_names}
+    return arrays if split.image_rows is None else arrays | {"rows": split.image_rows}
+
+
+def images_input(workspace: Workspace, features: FeaturesFile) -> dict[str, File]:
+    """The images behind a features file, as an input for other features of them."""
+    images = workspace.find_input(features, "images", File)
+    return {"images": images} if images else {}

@@ -6,7 +6,7 @@ from fslcli.pipeline.inputs import Inputs
 from fslcli.pipeline.rows import result_caveats
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import resolve_method
-from fslcli.report.comparison import Outcome
+from fslcli.report.comparison import PUBLISHED_NOTE, Outcome
 from fslcli.settings.base import flatten, values_of
 from fslcli.settings.pretraining import resolve_pretraining
 from fslcli.settings.suites import Suite, SuiteRow
@@ -37,7 +37,7 @@ def with_published(
     ours = f"{backbone.dataset}>{row.dataset}" if backbone and across_domains else row.dataset
     columns = list(dict.fromkeys(name for suite_row in suite.rows for name in suite_row.published))
     column = ours if ours in columns else next(iter(columns), "")
-    figure = entry.published.get(column, {}).get(row.shot)
+    figure = entry.published.get(column, {}).get(results.settings["episode.shot"])
     if figure is None or row.way not in (suite.ways or (5,)):
         return outcome
     has_published_data = column == ours and results.info.complete and row.split == "novel"
@@ -93,7 +93,7 @@ def departure_notes(suite: Suite, outcomes: list[Outcome]) -> list[str]:
         if outcome.row.differs:
             differences.setdefault(outcome.row.published_for, []).extend(outcome.row.differs)
     return [
-        f"* Published for {column} with {suite.backbone} ({suite.recipe}). "
+        f"{PUBLISHED_NOTE} {column} with {suite.backbone} ({suite.recipe}). "
         f"This run differs in: {', '.join(dict.fromkeys(aspects))}."
         for column, aspects in differences.items()
     ]

@@ -30,7 +30,7 @@ def soft_labels(workspace: Workspace, labels: LabelsFile, episode: int) -> SoftL
         workspace.input_of(labels, "features", FeaturesFile).split("base"),
         labels.class_names,
     )
-    classes = [names[label] for label in labels.read("episode_classes", episode)]
+    classes = [names[label] for label in labels.read_episode("episode_classes", episode)]
     probabilities, entropies = teacher.soft_labels(labels.read_teachers, episode, base.features)
     kept = np.unpackbits(labels.read("kept", episode), count=len(base.features)).astype(bool)
     return SoftLabels(classes, probabilities, entropies, kept, base)

@@ -1,7 +1,8 @@
 """The rows of a table of results, and the paired differences between them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import combinations, pairwise
+from itertools import chain, combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,12 @@ from fslcli.report.statistics import estimate, holm, unpaired_p
 SIGNIFICANCE = 0.05
 PAIRINGS = ("auto", "first", "previous", "all")
 MAX_ROWS_FOR_ALL_PAIRS = 4
+UNKNOWN_BACKBONE = "unknown"
+"""That of imported predictions, unless the user names it."""
+UNPAIRED_NOTE = "Not all"
+"""Starts a note on rows that come from different episodes."""
+PUBLISHED_NOTE = "* Published for"
+"""Starts a note on the column of published figures."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +27,15 @@ class Row:
     method: str
     dataset: str
     backbone: str
-    way: int
-    shot: int
+    way: int | str
+    """This and `shot` are "varying" if they differ from episode to episode."""
+    shot: int | str
     split: str
     episodes: int
     accuracy: float
     ci95: float | None
-    seconds: float
-    """The mean time of an episode, including its teacher."""
+    seconds: float | None
+    """The mean time of an episode, including its teacher. Imported predictions have none."""
     transductive: bool
     outside_data: bool | None
     """None where it is not known, as for imported features."""
@@ -43,6 +51,16 @@ class Row:
     best: bool = False
     """A t-test cannot tell it from the best row of the same data, shape and kind of inference."""
 
+    @property
+    def queries(self) -> tuple[int, float]:
+        """The queries a class, and their imbalance."""
+        return self.settings["episode.queries"], self.settings["episode.imbalance"]
+
+    @property
+    def column(self) -> tuple[object, ...]:
+        """Accuracies can be compared only where this is the same."""
+        return self.dataset, self.split, self.way, self.shot, self.queries
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -53,6 +71,15 @@ class Outcome:
     """Equal for results on the same episodes, even if one has more of them."""
     features: str
     """The fingerprint of the features file."""
+    read_episodes: Callable[[], list[np.ndarray]]
+    """The episodes' support rows, query rows and true labels."""
+    recipe: str
+    """The backbone's. Imported features have none."""
+
+    @property
+    def has_known_images(self) -> bool:
+        """The `series` of imported features may say nothing about their images."""
+        return bool(self.recipe)
 
 
 @dataclass(frozen=True)
@@ -62,8 +89,8 @@ class Difference:
     method: str
     baseline: str
     dataset: str
-    way: int
-    shot: int
+    way: int | str
+    shot: int | str
     episodes: int
     difference: float
     ci95: float | None
@@ -89,7 +116,7 @@ def varying_settings(rows: list[Row]) -> list[str]:
     keys = (
         key
         for group in alike.values()
-        for key in group[0].settings
+        for key in chain.from_iterable(row.settings for row in group)
         if len({str(row.settings.get(key)) for row in group}) > 1
     )
     return list(dict.fromkeys(keys))
@@ -107,7 +134,7 @@ def _labelled(rows: list[Row]) -> list[Row]:
         words += [
             f"{key}={row.settings.get(key)}"
             for key in varying_settings(peers)
-            if key != "episode.count"
+            if key != "episode.count" and key in row.settings
         ]
         labelled.append(replace(row, label=row.label or " ".join(words)))
     return labelled
@@ -119,9 +146,45 @@ def _paired_gains(one: Outcome, other: Outcome) -> np.ndarray:
     return np.asarray(one.accuracies[:count] - other.accuracies[:count])
 
 
+def _have_same_arrays(one: Outcome, other: Outcome) -> bool:
+    count = min(one.row.episodes, other.row.episodes)
+    pairs = zip(one.read_episodes(), other.read_episodes(), strict=True)
+    return all(np.array_equal(ours[:count], theirs[:count]) for ours, theirs in pairs)
+
+
+def _paired_by_arrays(outcomes: list[Outcome]) -> tuple[list[Outcome], list[str]]:
+    """Imported features join the series whose episodes are the same arrays over the same labels.
+
+    The data set's name must agree too, since CIFAR-FS and FC100 have the very same labels.
+    """
+    known = {outcome.series: outcome for outcome in outcomes if outcome.has_known_images}
+    imported = {outcome.series: outcome for outcome in outcomes if outcome.series not in known}
+    earlier, joined, notes = list(known.values()), {}, []
+    for series, outcome in imported.items():
+        row = outcome.row
+        alike = [other for other in earlier if _have_same_arrays(outcome, other)]
+        if partner := next((other for other in alike if other.row.column == row.column), None):
+            joined[series] = partner.series
+            notes.append(
+                f"On {row.dataset}, {row.backbone} is paired by row number. If its rows hold the "
+                "images in another order, the tests still hold but are less sensitive."
+            )
+            continue
+        earlier.append(outcome)
+        if row.dataset not in {other.row.dataset for other in known.values()} and (
+            names := [other.row.dataset for other in alike if other.has_known_images]
+        ):
+            notes.append(
+                f"If {row.backbone} on {row.dataset} is {' or '.join(dict.fromkeys(names))}, "
+                "import it with that --dataset to pair it."
+            )
+    paired = [replace(one, series=joined.get(one.series, one.series)) for one in outcomes]
+    return paired, list(dict.fromkeys(notes))
+
+
 def _with_best_marked(rows: list[Row], outcomes: list[Outcome]) -> list[Row]:
     def group_of(row: Row) -> tuple[object, ...]:
-        return row.dataset, row.split, row.way, row.shot, row.transductive
+        return row.column, row.transductive
 
     leaders = {
         group_of(outcome.row): outcome
@@ -138,17 +201,44 @@ def _with_best_marked(rows: list[Row], outcomes: list[Outcome]) -> list[Row]:
     return marked
 
 
-def _with_distinct_backbones(outcomes: list[Outcome]) -> list[Row]:
-    """If one backbone name covers several features files, add the start of each fingerprint."""
-    files: dict[tuple[str, str], set[str]] = {}
-    for outcome in outcomes:
-        files.setdefault((outcome.row.backbone, outcome.row.dataset), set()).add(outcome.features)
+def _unpaired_notes(series: list[list[Row]]) -> list[str]:
+    """`series` are the groups of paired rows."""
+
+    def is_mismatch(one: list[Row], other: list[Row]) -> bool:
+        first, second = one[0], other[0]
+        if (first.dataset, first.way, first.shot) != (second.dataset, second.way, second.shot):
+            return False
+        # A method that is run at two imbalances is unpaired on purpose.
+        share_a_method = {row.method for row in one} & {row.method for row in other}
+        return first.queries[1] == second.queries[1] or not share_a_method
+
+    shapes: dict[str, list[str]] = {}
+    for one, other in combinations(series, 2):
+        if is_mismatch(one, other):
+            shapes.setdefault(one[0].dataset, []).append(f"{one[0].way}-way {one[0].shot}-shot")
     return [
-        replace(outcome.row, backbone=f"{outcome.row.backbone} {outcome.features[:6]}")
-        if len(files[outcome.row.backbone, outcome.row.dataset]) > 1
-        else outcome.row
-        for outcome in outcomes
+        f"{UNPAIRED_NOTE} {' and '.join(dict.fromkeys(names))} rows on {dataset} are paired: they "
+        "come from different episodes. Use the same images, --seed, --queries and --split for "
+        "all, and for large JPEG photos the same input size."
+        for dataset, names in shapes.items()
     ]
+
+
+def _with_distinct_backbones(outcomes: list[Outcome]) -> list[Row]:
+    """If one name covers several features files, add their recipes, or else their fingerprints."""
+    recipes: dict[tuple[str, str], dict[str, str]] = {}
+    for outcome in outcomes:
+        key = outcome.row.backbone, outcome.row.dataset
+        recipes.setdefault(key, {})[outcome.features] = outcome.recipe
+    rows = []
+    for outcome in outcomes:
+        row, namesakes = outcome.row, recipes[outcome.row.backbone, outcome.row.dataset]
+        if len(namesakes) > 1 and row.backbone != UNKNOWN_BACKBONE:
+            recipe_tells = outcome.recipe and len(set(namesakes.values())) == len(namesakes)
+            mark = outcome.recipe if recipe_tells else outcome.features[:6]
+            row = replace(row, backbone=f"{row.backbone} {mark}")
+        rows.append(row)
+    return rows
 
 
 def compare(
@@ -156,16 +246,19 @@ def compare(
 ) -> Comparison:
     if against not in PAIRINGS:
         raise unknown("choice of pairs", against, PAIRINGS)
-    rows, notes = (
-        _with_best_marked(_labelled(_with_distinct_backbones(outcomes)), outcomes),
-        list(notes or []),
-    )
+    outcomes, pairing_notes = _paired_by_arrays(outcomes)
+    rows = _with_best_marked(_labelled(_with_distinct_backbones(outcomes)), outcomes)
+    notes = [*(notes or []), *pairing_notes]
     groups: dict[str, list[int]] = {}
     for position, outcome in enumerate(outcomes):
         groups.setdefault(outcome.series, []).append(position)
 
     def name(row: Row, other: Row) -> str:
-        return row.label if row.backbone == other.backbone else f"{row.label} on {row.backbone}"
+        is_plain = row.backbone == other.backbone or UNKNOWN_BACKBONE in (
+            row.backbone,
+            other.backbone,
+        )
+        return row.label if is_plain else f"{row.label} on {row.backbone}"
 
     differences = []
     for members in groups.values():
@@ -201,16 +294,7 @@ def compare(
         pair if pair.p is None else replace(pair, p_holm=next(corrected)) for pair in differences
     ]
 
-    shapes = [
-        (rows[members[0]].dataset, rows[members[0]].way, rows[members[0]].shot)
-        for members in groups.values()
-    ]
-    notes += [
-        f"Not all {way}-way {shot}-shot rows on {dataset} are paired: they come from "
-        "different episodes. Use the same images, --seed, --queries and --split for all."
-        for dataset, way, shot in dict.fromkeys(shapes)
-        if shapes.count((dataset, way, shot)) > 1
-    ]
+    notes += _unpaired_notes([[rows[member] for member in members] for members in groups.values()])
     if any(row.dataset == "glyphs" for row in rows):
         notes.append("glyphs is synthetic data. Its accuracies say nothing about real images.")
     return Comparison(rows, differences, title, notes)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from importlib.resources import files
 
 from fslcli.errors import UserError, unknown
-from fslcli.report import paper, text
+from fslcli.report import frames, paper, text
 from fslcli.report.comparison import Comparison, Row
 from fslcli.report.text import Grid
 
@@ -34,6 +34,10 @@ def _p(value: float | None) -> str:
     return "-" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
+def _seconds(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}" if value >= 0.001 else f"{value:.6f}"
+
+
 def _grid(title: str, records: list[dict[str, str]], shared: list[str]) -> Grid:
     headers = [header for header in records[0] if header not in shared]
     return Grid(
@@ -56,7 +60,7 @@ def _cells(row: Row, has_published: bool) -> dict[str, str]:
         mark = "*" if row.differs else ""
         cells["published"] = "-" if row.published is None else f"{row.published:.2f}{mark}"
     return cells | {
-        "s/episode": f"{row.seconds:.3g}" if row.seconds >= 0.001 else f"{row.seconds:.6f}",
+        "s/episode": _seconds(row.seconds),
         "transductive": "yes" if row.transductive else "no",
         "outside data": {True: "yes", False: "no", None: "unknown"}[row.outside_data],
     }
@@ -147,43 +151,24 @@ def _csv(table: Comparison) -> str:
 def _markdown(table: Comparison) -> str:
     blocks = []
     for grid in grids(table):
-        rule = ["---:" if header in grid.numeric else "---" for header in grid.headers]
-        cells = [[text.markdown(cell) for cell in row] for row in [grid.headers, *grid.rows]]
-        lines = [f"| {' | '.join(row)} |" for row in [cells[0], rule, *cells[1:]]]
         if grid.title:
             blocks.append(f"**{text.markdown(grid.title)}**")
-        blocks.append("\n".join(lines))
-    return "\n\n".join([*blocks, *map(text.markdown, table.notes)]) + "\n"
+        aligns_right = (header in grid.numeric for header in grid.headers)
+        rows = (list(map(text.markdown, row)) for row in grid.rows)
+        blocks.append(frames.markdown_table(grid.headers, aligns_right, rows))
+    return frames.markdown_page(blocks, table.notes)
 
 
 def _latex(table: Comparison) -> str:
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for position, grid in enumerate(grids(table)):
-        head, *body = (
-            " & ".join(map(text.latex, row)) + r" \\" for row in [grid.headers, *grid.rows]
-        )
+    tables: list[str] = []
+    for grid in grids(table):
+        head, *body = (frames.latex_row(map(text.latex, row)) for row in [grid.headers, *grid.rows])
         alignment = "".join("r" if header in grid.numeric else "l" for header in grid.headers)
-        lines += [
-            r"\begin{table}[ht]",
-            r"\centering\small",
-            rf"\caption{{{text.latex(grid.title)}}}",
-        ]
-        lines += [
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            head,
-            r"\midrule",
-            *body,
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        lines += [
-            rf"\par\smallskip{{\footnotesize {text.latex(note)}\par}}"
-            for note in table.notes
-            if position == 0
-        ]
-        lines.append(r"\end{table}")
-    return "\n".join(lines) + "\n"
+        notes = [] if tables else table.notes
+        tables.append(
+            frames.latex_table(grid.title, alignment, [head, frames.MIDRULE, *body], notes)
+        )
+    return frames.latex_page(tables)
 
 
 def _html(table: Comparison, layout: str) -> str:

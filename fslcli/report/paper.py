@@ -1,10 +1,18 @@
 """A table as papers print it: a row for each method, and a column for each data set and shot."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from fslcli.report import text
-from fslcli.report.comparison import Comparison, Row
+from fslcli.report import frames, text
+from fslcli.report.comparison import (
+    PUBLISHED_NOTE,
+    UNKNOWN_BACKBONE,
+    UNPAIRED_NOTE,
+    Comparison,
+    Row,
+)
+from fslcli.settings.episodes import VARYING
 
 METHOD_NAMES = {
     "ncm": "SimpleShot",
@@ -66,16 +74,22 @@ class PaperTable:
 
 
 def paper_table(comparison: Comparison) -> PaperTable:
+    comparison = replace(comparison, rows=_with_one_title_a_backbone(comparison.rows))
     rows = comparison.rows
-    ways, splits = {row.way for row in rows}, {row.split for row in rows}
+    splits, shape_of = {row.split for row in rows}, _shape_names(rows)
 
     def column_of(row: Row) -> tuple[str, str]:
-        shape = f"{row.shot}-shot" if len(ways) == 1 else f"{row.way}-way {row.shot}-shot"
+        shape = shape_of[row.column]
         dataset = DATASET_NAMES.get(row.dataset, row.dataset)
         return dataset if len(splits) == 1 else f"{dataset} ({row.split})", shape
 
     datasets = list(dict.fromkeys(column_of(row)[0] for row in rows))
-    in_order = sorted(rows, key=lambda row: (datasets.index(column_of(row)[0]), row.way, row.shot))
+
+    def position(row: Row) -> tuple[object, ...]:
+        dataset = datasets.index(column_of(row)[0])
+        return dataset, row.way == VARYING, row.queries, row.way, row.shot
+
+    in_order = sorted(rows, key=position)
     columns = list(dict.fromkeys(map(column_of, in_order)))
     backbones = {
         dataset: {row.backbone for row in rows if column_of(row)[0] == dataset}
@@ -102,21 +116,50 @@ def paper_table(comparison: Comparison) -> PaperTable:
 
     caption = _caption(comparison, {} if has_backbone_column else backbones)
     row_headers = ["Method", "Backbone"] if has_backbone_column else ["Method"]
-    return PaperTable(caption, row_headers, columns, sections, comparison.notes)
+    notes = [note for note in comparison.notes if not note.startswith(PUBLISHED_NOTE)]
+    return PaperTable(caption, row_headers, columns, sections, notes)
+
+
+def _with_one_title_a_backbone(rows: list[Row]) -> list[Row]:
+    """On other data, a backbone's title names its training set. Its own rows then do the same."""
+    titles = {row.backbone for row in rows}
+
+    def renamed(row: Row) -> Row:
+        name, bracket, details = row.backbone.partition(" (")
+        first, space, mark = name.partition(" ")
+        title = f"{first} ({row.dataset}){space}{mark}"
+        title = f"{name} ({row.dataset}, {details}" if bracket else title
+        return replace(row, backbone=title) if title in titles else row
+
+    return list(map(renamed, rows))
+
+
+def _shape_names(rows: list[Row]) -> dict[tuple[object, ...], str]:
+    """Each column's shot, with whatever else differs between the columns."""
+    fixed = [row for row in rows if row.way != VARYING]
+    names = {row.column: "Varying" for row in rows}
+    for row in fixed:
+        way = f"{row.way}-way " if len({other.way for other in fixed}) > 1 else ""
+        parts = [f"{way}{row.shot}-shot"]
+        queries, imbalance = row.queries
+        if len({other.queries[0] for other in fixed}) > 1:
+            parts.append(f"{queries} queries")
+        if imbalance and len({other.queries[1] for other in fixed}) > 1:
+            parts.append(f"Dir({imbalance:g})")
+        names[row.column] = ", ".join(parts)
+    return names
 
 
 def _title(row: Row) -> str:
     """The row's label, with the paper's name of the method, and without tuned values."""
-    method, space, rest = (row.untuned_label or row.label).partition(" ")
+    label = re.sub(r" episode\.(queries|imbalance)=\S+", "", row.untuned_label or row.label)
+    method, space, rest = label.partition(" ")
     return METHOD_NAMES.get(method, method) + space + rest
 
 
 def _caption(comparison: Comparison, backbones: dict[str, set[str]]) -> str:
     rows = comparison.rows
-    ways, splits, counts = (
-        {getattr(row, key) for row in rows} for key in ("way", "split", "episodes")
-    )
-    subject = f"{min(ways)}-way accuracy" if len(ways) == 1 else "Accuracy"
+    splits, counts = {row.split for row in rows}, {row.episodes for row in rows}
     classes = (
         {"novel": " on novel classes", "val": " on validation classes"}[min(splits)]
         if len(splits) == 1
@@ -125,8 +168,9 @@ def _caption(comparison: Comparison, backbones: dict[str, set[str]]) -> str:
     episodes = f"{min(counts):,}" if len(counts) == 1 else f"{min(counts):,} to {max(counts):,}"
     sentences = [f"{comparison.title}."] if comparison.title else []
     sentences.append(
-        f"{subject} in percent{classes}, with Student's 95% interval over {episodes} episodes."
+        f"Accuracy in percent{classes}, with Student's 95% interval over {episodes} episodes."
     )
+    sentences += _episode_sentences(rows)
     if len(names := set().union(*backbones.values())) == 1:
         sentences.append(f"Backbone: {min(names)}.")
     elif names:
@@ -135,14 +179,44 @@ def _caption(comparison: Comparison, backbones: dict[str, set[str]]) -> str:
             + "; ".join(f"{min(name)} for {data}" for data, name in backbones.items())
             + "."
         )
-    if outside := sorted({row.backbone for row in rows if row.outside_data}):
+    if outside := sorted({_source(row) for row in rows if row.outside_data}):
         sentences.append(f"Pretrained on outside data: {', '.join(outside)}.")
+    if unknown := {_source(row) for row in rows if row.outside_data is None}:
+        sentences.append(f"May have used outside data: {', '.join(sorted(unknown))}.")
     group = " within each group" if len({row.transductive for row in rows}) > 1 else ""
     sentences.append(
         f"Bold marks a column's best{group}, and any that a paired t-test at 5% cannot "
         "tell from it."
     )
+    if any(note.startswith(UNPAIRED_NOTE) for note in comparison.notes):
+        sentences.append("Rows from different episodes get Welch's test.")
     return " ".join(sentences)
+
+
+def _source(row: Row) -> str:
+    """The backbone without its details, or the method if that is all that is known."""
+    if row.backbone == UNKNOWN_BACKBONE:
+        return _title(row)
+    return re.sub(r" \([^()]*\)$", "", row.backbone)
+
+
+def _episode_sentences(rows: list[Row]) -> list[str]:
+    """What the column headers leave unsaid about the episodes."""
+    fixed, sentences = [row for row in rows if row.way != VARYING], []
+    ways, queries = {row.way for row in fixed}, {row.queries[0] for row in fixed}
+    imbalances = {row.queries[1] for row in fixed}
+    shared = [f"{way} classes" for way in ways if len(ways) == 1]
+    shared += [f"{count} queries a class" for count in queries if len(queries) == 1]
+    if shared:
+        subject = "Episodes" if len(fixed) == len(rows) else "Episodes of a fixed shape"
+        sentences.append(f"{subject} have {' and '.join(shared)}.")
+    if len(imbalances) > 1:
+        sentences.append("Dir(a): the classes' shares of the queries are Dirichlet-distributed.")
+    elif any(imbalances):
+        sentences.append(f"The classes' shares of the queries follow Dir({max(imbalances):g}).")
+    if len(fixed) < len(rows):
+        sentences.append("Varying: ways and shots are drawn as in Meta-Dataset.")
+    return sentences
 
 
 def as_terminal(table: PaperTable, width: int, colour: bool) -> str:
@@ -179,24 +253,22 @@ def as_csv(table: PaperTable) -> str:
 
 
 def as_markdown(table: PaperTable) -> str:
-    lines = [
-        list(map(text.markdown, table.headers)),
-        ["---"] * len(table.row_headers) + ["---:"] * len(table.columns),
-    ]
+    def cell_text(cell: Cell) -> str:
+        return f"**{text.markdown(cell.text)}**" if cell.is_bold else text.markdown(cell.text)
+
+    rows = []
     for title, section in table.sections.items():
         if title:
-            lines.append([f"*{title}*", *[""] * (len(table.headers) - 1)])
-        for line in section:
-            lines.append(
-                [f"**{cell.text}**" if cell.is_bold else text.markdown(cell.text) for cell in line]
-            )
-    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return "\n\n".join([body, *map(text.markdown, [table.caption, *table.notes])]) + "\n"
+            rows.append([f"*{title}*", *[""] * (len(table.headers) - 1)])
+        rows += [list(map(cell_text, line)) for line in section]
+    aligns_right = [False] * len(table.row_headers) + [True] * len(table.columns)
+    body = frames.markdown_table(table.headers, aligns_right, rows)
+    return frames.markdown_page([body], [table.caption, *table.notes])
 
 
 def as_latex(table: PaperTable) -> str:
-    def row(cells: list[str]) -> str:
-        return " & ".join(cells) + r" \\"
+    def cell_text(cell: Cell) -> str:
+        return rf"\textbf{{{text.latex(cell.text)}}}" if cell.is_bold else text.latex(cell.text)
 
     first, groups, rules = len(table.row_headers) + 1, [], []
     for name, span in table.spans:
@@ -204,31 +276,15 @@ def as_latex(table: PaperTable) -> str:
         rules.append(rf"\cmidrule(lr){{{first}-{first + span - 1}}}")
         first += span
     lines = [
-        r"% Needs \usepackage{booktabs}.",
-        r"\begin{table}[ht]",
-        r"\centering\small",
-        rf"\caption{{{text.latex(table.caption)}}}\smallskip",
-        rf"\begin{{tabular}}{{{'l' * len(table.row_headers)}{'c' * len(table.columns)}}}",
-        r"\toprule",
-        row([""] * len(table.row_headers) + groups),
+        frames.latex_row([""] * len(table.row_headers) + groups),
         " ".join(rules),
-        row([*table.row_headers, *(shape for _, shape in table.columns)]),
+        frames.latex_row([*table.row_headers, *(shape for _, shape in table.columns)]),
     ]
     for title, section in table.sections.items():
-        lines.append(r"\midrule")
+        lines.append(frames.MIDRULE)
         if title:
-            lines.append(row([rf"\multicolumn{{{len(table.headers)}}}{{l}}{{\emph{{{title}}}}}"]))
-        for line in section:
-            lines.append(
-                row(
-                    [
-                        rf"\textbf{{{text.latex(cell.text)}}}"
-                        if cell.is_bold
-                        else text.latex(cell.text)
-                        for cell in line
-                    ]
-                )
-            )
-    lines += [r"\bottomrule", r"\end{tabular}"]
-    lines += [rf"\par\smallskip{{\footnotesize {text.latex(note)}\par}}" for note in table.notes]
-    return "\n".join([*lines, r"\end{table}"]) + "\n"
+            heading = rf"\multicolumn{{{len(table.headers)}}}{{l}}{{\emph{{{title}}}}}"
+            lines.append(frames.latex_row([heading]))
+        lines += [frames.latex_row(map(cell_text, line)) for line in section]
+    alignment = "l" * len(table.row_headers) + "c" * len(table.columns)
+    return frames.latex_page([frames.latex_table(table.caption, alignment, lines, table.notes)])

@@ -2,11 +2,15 @@
 
 from typing import Any, Literal
 
+from pydantic import ValidationInfo, field_validator
+
 from fslcli.settings.base import Settings, setting
 
 MAX_WAYS, MAX_SHOTS = 1000, 10_000
-OMITTED_WHEN_OFF = ("episode.varying",)
+OMITTED_WHEN_OFF = ("episode.varying", "episode.oversample")
 """Files and cache keys hold these settings only when they are on, so earlier files stay valid."""
+VARYING = "varying"
+"""What tables show for the ways and shots of such episodes."""
 PADDING = -1
 """Fills the end of an episode's stored rows and labels, where episodes vary in shape."""
 
@@ -26,19 +30,46 @@ class EpisodeSettings(Settings):
         "uneven); 0 for even.",
         ge=0,
     )
+    varying: bool = setting(
+        False,
+        "Draw each episode's ways, shots and queries as Meta-Dataset does: 5 to 50 classes, with "
+        "up to 500 support images in uneven shares.",
+    )
+    oversample: bool = setting(
+        False, "With varying: repeat the support images of small classes, to even the classes out."
+    )
+
+    @field_validator("varying")
+    @classmethod
+    def _has_no_fixed_shape(cls, varying: bool, info: ValidationInfo) -> bool:
+        for name in ("way", "shot", "queries", "imbalance"):
+            default = cls.model_fields[name].default
+            if varying and info.data.get(name, default) != default:
+                raise ValueError(f"such episodes choose their own shape, so leave out {name}")
+        return varying
+
+    @field_validator("oversample")
+    @classmethod
+    def _has_uneven_classes(cls, oversample: bool, info: ValidationInfo) -> bool:
+        if oversample and not info.data.get("varying"):
+            raise ValueError("it needs episode.varying=true, since other episodes are even")
+        return oversample
 
     @property
     def shape(self) -> str:
-        return f"{self.way}-way {self.shot}-shot"
+        way, shot = (VARYING, VARYING) if self.varying else (self.way, self.shot)
+        return f"{way}-way {shot}-shot"
 
     def identity(self) -> dict[str, Any]:
         """What decides the episodes, apart from the labels and the number of episodes."""
-        return self.model_dump(exclude={"count"})
+        unused = set() if self.varying else {"varying"}
+        return self.model_dump(exclude={"count", "oversample", *unused})
 
     @property
     def label(self) -> str:
         split = "" if self.split == "novel" else f"-{self.split}"
-        return f"{self.way}way-{self.shot}shot{split}-{self.count}ep"
+        shape = VARYING if self.varying else f"{self.way}way-{self.shot}shot"
+        return f"{shape}{split}-{self.count}ep"
 
 
 def episode_flags(

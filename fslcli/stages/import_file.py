@@ -1,25 +1,33 @@
-"""`fsl import`: read another tool's features or checkpoint."""
+"""`fsl import`: read another tool's features, checkpoint or predictions, or join features."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from fslcli.data.folders import as_text
 from fslcli.errors import UserError
+from fslcli.pipeline.concatenation import concatenated_features
 from fslcli.pipeline.images import Dataset
-from fslcli.pipeline.imports import (
-    checkpoint_spec,
-    imported_backbone,
-    imported_features,
-    is_checkpoint,
-)
-from fslcli.pipeline.run import PathLike, Run, RunOptions
-from fslcli.settings.base import Overrides, as_toml, flatten
+from fslcli.pipeline.imported_backbones import CheckpointImport, paper_spec
+from fslcli.pipeline.imported_predictions import imported_predictions
+from fslcli.pipeline.imports import FeatureImport
+from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
+from fslcli.settings.base import Overrides, as_toml, build, flatten
 from fslcli.settings.images import SPLITS
-from fslcli.store.foreign import read_checkpoint
+from fslcli.settings.imports import ConcatSettings, FeatureImportSettings, PredictionImportSettings
+from fslcli.store import cache
+from fslcli.store.foreign import TENSOR_SUFFIXES, ForeignFile
+from fslcli.store.foreign_checkpoints import holds_features
+from fslcli.store.info import Origin
+from fslcli.store.kinds import FeaturesFile, ResultsFile, open_file
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+UNNAMED_DATASET = "imported"
 
 
 def import_file(
-    file: PathLike | None = None,
+    file: PathLike | Sequence[PathLike] | None = None,
     *,
     base: PathLike | None = None,
     val: PathLike | None = None,
@@ -28,49 +36,143 @@ def import_file(
     base_labels: PathLike | None = None,
     val_labels: PathLike | None = None,
     dataset: str | None = None,
+    backbone: str | None = None,
+    like: PathLike | None = None,
+    name: str | None = None,
+    concat: bool = False,
     settings: Overrides | None = None,
     **options: Unpack[RunOptions],
 ) -> Path:
-    """Read a checkpoint as a backbone file, or features as a features file, and return its path.
+    """Read a checkpoint, features or a CSV of predictions, and return the path of the new file.
 
     `labels`, `base_labels` and `val_labels` are for features that are stored without their labels.
+    `like` is the results file whose episodes were predicted, or a file whose rows the features
+    follow. `backbone` is a checkpoint's architecture, or the network behind predictions. `name` is
+    what tables show. With `concat`, `file` is several of fsl's features files, which are joined.
     """
-    run, overrides = Run.of(**options), flatten(settings)
-    chosen = Dataset.of(dataset) if dataset else None
-    splits = _by_split(base, val, novel or file)
+    run, overrides, paths = Run.of(**options), flatten(settings), list(map(Path, as_list(file)))
+    if name is not None and not (name := as_text(name).strip()):
+        raise UserError("--name is empty. Give the name that tables should show.")
+    split_flags = {"base": base, "val": val, "novel": novel}
+    split_flags |= {"labels": labels, "base-labels": base_labels, "val-labels": val_labels}
+    if concat:
+        _refuse_flags("--concat", **split_flags, dataset=dataset, backbone=backbone, like=like)
+        files = [FeaturesFile(path) for path in paths]
+        joining = build(ConcatSettings, overrides, owner="--concat")
+        return concatenated_features(run, files, name, joining).path
+    if len(paths) > 1:
+        raise UserError("Give one file. To join several features files, add --concat.")
+    if paths and _is_table(paths[0]):
+        _refuse_flags("predictions", **split_flags, dataset=dataset)
+        return _import_predictions(run, paths[0], like, name, backbone, overrides)
+
+    splits = _by_split(base, val, novel or (paths[0] if paths else None))
     label_files = _by_split(base_labels, val_labels, labels)
-    if not splits or (file and novel):
+    if not splits or (paths and novel):
         raise UserError(
             "Give one file, or name the splits' features with --base, --val and --novel."
         )
     if spare := sorted(label_files.keys() - splits.keys()):
         raise UserError(f"There are labels for the {spare[0]} split. Add --{spare[0]} FEATURES.")
-    if file and not labels and is_checkpoint(run, Path(file), chosen, overrides):
-        if len(splits) > 1:
-            raise UserError(
-                f"{file} is a checkpoint, and --base and --val are for features. "
-                "Import them separately."
-            )
-        if not chosen:
-            raise UserError(
-                "A checkpoint does not say what it was trained on. Add --dataset, such as "
-                "--dataset mini."
-            )
-        return imported_backbone(run, Path(file), chosen, overrides).path
-    if overrides:
+    chosen = Dataset.of(dataset) if dataset else None
+    if paths and not labels:
+        checkpoint = CheckpointImport(splits["novel"], chosen, backbone, name, overrides)
+        if _is_checkpoint(run, checkpoint):
+            _refuse_flags(f"the checkpoint {paths[0]}", **split_flags, like=like)
+            return checkpoint.file(run).path
+    _refuse_flags("features, which --name names", backbone=backbone)
+    return _import_features(run, splits, label_files, chosen, like, name, overrides)
+
+
+def _refuse_flags(subject: str, **flags: object) -> None:
+    if given := [flag for flag, value in flags.items() if value]:
+        raise UserError(f"--{given[0]} does not apply to {subject}. Leave it out.")
+
+
+def _by_split(*paths: PathLike | None) -> dict[str, ForeignFile]:
+    return {
+        split: ForeignFile(Path(path)) for split, path in zip(SPLITS, paths, strict=True) if path
+    }
+
+
+def _is_table(path: Path) -> bool:
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        raise UserError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8', and import that.")
+    return path.suffix.lower() in TABLE_SUFFIXES
+
+
+def _is_checkpoint(run: Run, checkpoint: CheckpointImport) -> bool:
+    """A torch file may hold weights or features. Weights imported before need not be loaded."""
+    if checkpoint.source.path.suffix.lower() not in TENSOR_SUFFIXES:
+        return False
+    is_cached = cache.find(run.workspace, checkpoint.entry(run))
+    return bool(is_cached) or not holds_features(checkpoint.source)
+
+
+def _import_predictions(
+    run: Run,
+    path: Path,
+    like: PathLike | None,
+    name: str | None,
+    backbone: str | None,
+    overrides: Overrides,
+) -> Path:
+    if not like:
         raise UserError(
-            "Settings are for a checkpoint's preprocessing, and features have none. "
-            "Leave out --set."
+            f"{path} is read as predictions. Add --like RESULTS, the results file whose episodes "
+            "`fsl export` wrote."
         )
-    name = chosen.name if chosen else as_text(list(splits.values())[-1].stem)
-    return imported_features(run, splits, label_files, name).path
+    settings = build(PredictionImportSettings, overrides, owner="predictions")
+    name = name or as_text(path.stem)
+    return imported_predictions(run, path, ResultsFile(like), name, backbone, settings).path
 
 
-def _by_split(*paths: PathLike | None) -> dict[str, Path]:
-    return {split: Path(path) for split, path in zip(SPLITS, paths, strict=True) if path}
+def _import_features(
+    run: Run,
+    splits: dict[str, ForeignFile],
+    label_files: dict[str, ForeignFile],
+    dataset: Dataset | None,
+    like: PathLike | None,
+    name: str | None,
+    overrides: Overrides,
+) -> Path:
+    settings = build(FeatureImportSettings, overrides, owner="imported features")
+    origin = None
+    if name or overrides:
+        origin = Origin(name=name or "imported", outside_data=settings.has_outside_data)
+    model = open_file(like, "features", "results") if like else None
+    if isinstance(model, ResultsFile):
+        model = run.workspace.input_of(model, "features", FeaturesFile)
+    if model:
+        if dataset and dataset.name != model.info.dataset:
+            raise UserError(
+                f"{like} is of {model.info.dataset}, not of {dataset.name}. Leave out --dataset."
+            )
+        dataset_name = model.info.dataset
+    elif dataset:
+        dataset_name = dataset.name
+    else:  # Named features share a data set's name, so that they can share a table's column.
+        dataset_name = UNNAMED_DATASET if name else as_text(list(splits.values())[-1].path.stem)
+    return FeatureImport(splits, label_files, dataset_name, origin, model).file(run).path
 
 
-def show_config(file: PathLike | None, dataset: str | None, overrides: Overrides) -> str:
+def show_config(
+    paths: Sequence[Path],
+    dataset: str | None,
+    backbone: str | None,
+    concat: bool,
+    overrides: dict[str, Any],
+) -> str:
     """Without a file or a data set, the settings are those of a ResNet-12 for miniImageNet."""
-    network = read_checkpoint(Path(file))[1] if file else {"name": "resnet12", "width": 1.0}
-    return as_toml(checkpoint_spec(network, Dataset.of(dataset or "mini"), overrides))
+    trained_on = Dataset.of(dataset or "mini")
+    if concat:
+        return as_toml(build(ConcatSettings, overrides))
+    if not paths:
+        return as_toml(paper_spec("resnet12", 1.0, trained_on, overrides))
+    if _is_table(paths[0]):
+        return as_toml(build(PredictionImportSettings, overrides))
+    source = ForeignFile(paths[0])
+    if paths[0].suffix.lower() not in TENSOR_SUFFIXES or holds_features(source):
+        return as_toml(build(FeatureImportSettings, overrides))
+    info, _ = CheckpointImport(source, trained_on, backbone, None, overrides).network()
+    return as_toml(info.spec)

@@ -1,38 +1,64 @@
-"""Other tools' feature files and checkpoints. Reading one never runs its code."""
+"""Other tools' files, and the features in them. Reading one never runs its code."""
 
 import argparse
 import zipfile
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from fslcli.data.photos import content_hash
 from fslcli.data.pickles import check_data_file, load_pickle
 from fslcli.errors import UserError, short_list
 from fslcli.store.hdf5 import BLOCK_BYTES, MAX_EXPANSION, open_hdf5
 from fslcli.store.kinds import check_finite
 
-TORCH_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt")
-_PREFIXES = ("module.", "feature.")
-_HEADS = ("classifier", "rot_classifier", "eq_head", "inv_head", "linear")
-_FEATURE_KEYS = ("features", "feats", "embeddings", "feature", "x", "X")
+TENSOR_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".bin", ".safetensors")
+FEATURE_KEYS = ("features", "feats", "embeddings", "feature", "x", "X")
 _LABEL_KEYS = ("labels", "targets", "label", "y")
 _LAYOUTS = (
     "an array [n, d] in a .npy or torch file, features and labels in an .npz or torch file, "
     "all_feats in HDF5 (S2M2), or a pickled dictionary from label to vectors (DC)"
 )
-_CHECKPOINTS = "a checkpoint of RFS, SKD, IER or S2M2"
+CHECKPOINTS = "a checkpoint of RFS, SKD, IER, S2M2, timm or torchvision"
 _READ_ERRORS = ValueError, TypeError, IndexError, KeyError, EOFError, zipfile.BadZipFile
 
 FeaturesAndLabels = tuple[np.ndarray, np.ndarray | None]
 
 
-def read_features(path: Path, labels_path: Path | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
+@dataclass(frozen=True)
+class ForeignFile:
+    """A file to import. It may be gigabytes, so it is hashed once and loaded once at most."""
+
+    path: Path
+
+    @cached_property
+    def hash(self) -> str:
+        check_data_file(self.path)
+        return content_hash(self.path)
+
+    @cached_property
+    def content(self) -> Any:
+        check_data_file(self.path)
+        suffix = self.path.suffix.lower()
+        if suffix in TENSOR_SUFFIXES:
+            return _load_tensors(self.path)
+        if suffix == ".npy":  # A memory map checks the header's shape against the file's size.
+            return np.load(self.path, mmap_mode="r", allow_pickle=False)
+        return _load_npz(self.path) if suffix == ".npz" else load_pickle(self.path)
+
+
+def read_features(
+    source: ForeignFile, label_file: ForeignFile | None, default_labels: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """float32 features [n, d], labels from 0, and the file's own labels as class names."""
+    path, labels_path = source.path, label_file.path if label_file else None
     check_data_file(path)
     try:
-        features, labels = _read_hdf5(path) if h5py.is_hdf5(path) else _unpack(_load(path))
+        features, labels = _read_hdf5(path) if h5py.is_hdf5(path) else _unpack(source.content)
         with np.errstate(over="ignore"):
             features = np.asarray(features, np.float32)
     except _READ_ERRORS as error:
@@ -42,12 +68,12 @@ def read_features(path: Path, labels_path: Path | None) -> tuple[np.ndarray, np.
     if labels is not None and labels_path:
         raise UserError(f"{path} has labels of its own. Leave out {labels_path}.")
     if labels is None:
-        if not labels_path:
-            raise UserError(
-                f"{path} holds features without labels. Give their file with --labels, or with "
-                "--base-labels or --val-labels for those splits."
-            )
-        labels = _read_labels(labels_path)
+        labels = _read_labels(label_file) if label_file else default_labels
+    if labels is None:
+        raise UserError(
+            f"{path} holds features without labels. Give their file with --labels, or with "
+            "--base-labels or --val-labels for those splits."
+        )
     labels = labels.squeeze(1) if labels.shape[1:] == (1,) else labels
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)  # They were one-hot.
@@ -73,28 +99,19 @@ def read_features(path: Path, labels_path: Path | None) -> tuple[np.ndarray, np.
     return np.ascontiguousarray(features), positions, names
 
 
-def _read_labels(path: Path) -> np.ndarray:
+def _read_labels(source: ForeignFile) -> np.ndarray:
     """An array, or text with a label on each line."""
-    check_data_file(path)
+    check_data_file(path := source.path)
     try:
         if path.suffix.lower() in (".txt", ".csv"):
             lines = path.read_text("utf-8-sig").splitlines()
             return np.array([line.strip() for line in lines if line.strip()])
-        return _as_array(_load(path))
+        return _as_array(source.content)
     except _READ_ERRORS as error:
         raise UserError(
             f"{path} cannot be read as labels ({error}). Expected an array in a .npy or torch "
             "file, or a .txt file with one label per line."
         ) from None
-
-
-def _load(path: Path) -> Any:
-    suffix = path.suffix.lower()
-    if suffix in TORCH_SUFFIXES:
-        return _load_torch(path)
-    if suffix == ".npy":  # A memory map checks the header's shape against the file's size.
-        return np.load(path, mmap_mode="r", allow_pickle=False)
-    return _load_npz(path) if suffix == ".npz" else load_pickle(path)
 
 
 def _as_array(value: Any) -> np.ndarray:
@@ -115,7 +132,7 @@ def _unpack(loaded: Any) -> FeaturesAndLabels:
         return _as_array(loaded), None
     features, labels = (
         next((_as_array(loaded[key]) for key in keys if key in loaded), None)
-        for keys in (_FEATURE_KEYS, _LABEL_KEYS)
+        for keys in (FEATURE_KEYS, _LABEL_KEYS)
     )
     if features is not None and features.ndim == 2 and (labels is not None or len(loaded) == 1):
         return features, labels
@@ -150,75 +167,26 @@ def _load_npz(path: Path) -> Any:
     with np.load(path, allow_pickle=False) as arrays:
         if len(arrays.files) == 1:
             return arrays[arrays.files[0]]
-        known = {key: arrays[key] for key in arrays.files if key in _FEATURE_KEYS + _LABEL_KEYS}
-        if known.keys().isdisjoint(_FEATURE_KEYS):
+        known = {key: arrays[key] for key in arrays.files if key in FEATURE_KEYS + _LABEL_KEYS}
+        if known.keys().isdisjoint(FEATURE_KEYS):
             raise ValueError(f"its arrays are called {short_list(arrays.files)}")
         return known
 
 
-def _load_torch(path: Path) -> Any:
+def _load_tensors(path: Path) -> Any:
     import torch
+    from safetensors.torch import load_file
 
-    check_data_file(path)
     try:
-        # RFS stores its options beside the weights.
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        # RFS, timm and torchvision store their options beside the weights.
         with torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        cause = "is cut short or is not a torch file"
+        cause = "is cut short or is not a file of tensors"
         if "Unsupported global" in str(error):
-            cause = "holds objects that could run code"
+            cause = "holds objects that could run code. Save only a model's state_dict()"
         raise UserError(
-            f"{path} {cause}. Expected tensors of features, or {_CHECKPOINTS}."
+            f"{path} {cause}. Expected tensors of features, or {CHECKPOINTS}."
         ) from None
-
-
-def holds_features(path: Path) -> bool:
-    """Whether a torch file has features, and not the weights of a network."""
-    loaded = _load_torch(path)
-    if not isinstance(loaded, dict):
-        return True
-    return any(key in loaded for key in _FEATURE_KEYS) or not any(
-        key in ("model", "state", "state_dict") or str(key).endswith(".weight") for key in loaded
-    )
-
-
-def read_checkpoint(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The backbone's tensors, and the name, width and recipe that they imply."""
-    import torch
-
-    state = _load_torch(path)
-    if isinstance(state, dict):
-        state = next((state[key] for key in ("model", "state") if key in state), state)
-    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
-        raise UserError(f"{path} has no weights under 'model' or 'state'. Expected {_CHECKPOINTS}.")
-
-    weights, heads = {}, set()
-    for name, tensor in state.items():
-        while name.startswith(_PREFIXES):
-            name = name.partition(".")[2]
-        if (owner := name.partition(".")[0]) in _HEADS:
-            heads.add(owner)
-            continue
-        if not tensor.isfinite().all():
-            raise UserError(f"{path}: {name} holds NaN or infinite values.")
-        weights[name] = (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
-
-    for network, marker, full_width in (
-        ("resnet12", "layer1.0.", 64),
-        ("wrn28", "block1.layer.0.", 160),
-    ):
-        if any(name.startswith(marker) for name in weights):
-            first = weights.get(f"{marker}conv1.weight")
-            width = 1.0 if first is None else len(first) / full_width
-            return weights, {"name": network, "width": width, "recipe": _recipe(network, heads)}
-    raise UserError(
-        f"{path} is neither a ResNet-12 (layer1.0.conv1.weight, ...) nor a WRN-28-10 "
-        "(block1.layer.0...)."
-    )
-
-
-def _recipe(network: str, heads: set[str]) -> str:
-    if network == "wrn28":
-        return "s2m2"
-    return "ier" if "eq_head" in heads else "skd" if "rot_classifier" in heads else "ce"

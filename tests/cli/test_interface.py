@@ -28,7 +28,7 @@ FLAGS = {
     " --evaluate --data --set --sort-into --link --label-next",
     "import": f"--output -o --workspace --force {SETTINGS} --dataset --base --val --novel"
     " --labels --base-labels --val-labels --like --name --backbone --concat",
-    "export": "--output -o --workspace --format --data --quantize",
+    "export": "--output -o --workspace --format --data --quantize --backbone",
     "inspect": "--workspace --clean",
     "plot": "--output -o --workspace --device --precision --kind --episode",
 }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fslcli
+from fslcli.report import text
 from tests.conftest import AWKWARD
 
 
@@ -56,3 +57,10 @@ def test_users_text_stays_text_in_every_format(tmp_path, name):
     )
     assert "<script" not in table.render("markdown").replace("\\<", "")
     assert fslcli.plot(table.rows[0].file, output="confusion.svg").stat().st_size
+
+
+def test_latex_keeps_flags_and_minus_signs():
+    assert [text.latex(cell) for cell in ("-0.87 ± 0.22", "use --seed")] == [
+        r"$-$0.87 $\pm$ 0.22",
+        "use -{}-seed",
+    ]

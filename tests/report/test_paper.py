@@ -127,3 +127,19 @@ def test_a_table_on_glyphs_says_that_they_are_synthetic_and_an_unknown_suffix_is
     )
     assert "synthetic" in fsl(*command).out
     fsl(*command, "-o", "table.xlsx").refused(".xlsx", "--format")
+
+
+def test_other_queries_get_columns_of_their_own(lab):
+    run = {"method": ["ncm", "protonet"], "episodes": 4}
+    rows = fslcli.benchmark(lab.features, **run, shot=1, grid={"episode.imbalance": [0, 2]}).rows
+    rows += fslcli.benchmark(lab.features, **run, settings={"episode.varying": True}).rows
+    table = fslcli.benchmark([row.file for row in rows], layout="paper")
+    header, *lines = csv.reader(io.StringIO(table.render("csv")))
+    assert header[1:4] == ["patterns 1-shot", "patterns 1-shot, Dir(2)", "patterns Varying"]
+    assert [line[0] for line in lines] == ["SimpleShot", "ProtoNet"] and not table.notes
+    assert all(any(column in line[-1].split("; ") for line in lines) for column in header[1:4])
+
+
+def test_a_backbone_keeps_one_line_across_domains(table):
+    caption = next(line for line in table.render("latex").splitlines() if "caption" in line)
+    assert "Backbone: conv4x0.25 (patterns)." in caption
