@@ -1,5 +1,7 @@
 """Backbones that are given as code."""
 
+import csv
+import io
 import sys
 from pathlib import Path
 
@@ -33,15 +35,16 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv2d(3, 4, 4, stride=4)
+        self.tied, self.unused = self.conv, nn.Linear(1, 1)
 
     def forward(self, x):
-        return self.conv(x).relu().view(len(x), -1)  # This fails on channels-last maps.
+        return (self.conv(x).relu() + self.tied(x)).view(len(x), -1)  # Not for channels-last maps.
 
 
 def network():
     net = Net()
     if Path("weights.pt").exists():
-        net.load_state_dict(torch.load("weights.pt"))
+        net.load_state_dict(torch.load("weights.pt"), strict=False)
     return net
 
 
@@ -77,7 +80,7 @@ def test_the_key_follows_the_code_and_the_weights_but_not_the_place(mine, tmp_pa
     first = key("mine.py:network")
     (tmp_path / "moved.py").write_text(CODE)
     assert key("mine.py:network") == key("moved.py:network") == first
-    torch.save({"conv.weight": torch.ones(4, 3, 4, 4), "conv.bias": torch.ones(4)}, "weights.pt")
+    torch.save({"conv.bias": torch.ones(4)}, "weights.pt")
     second = key("mine.py:network")
     mine.write_text(CODE.replace("relu", "tanh"))
     assert len({first, second, key("mine.py:network")}) == 3
@@ -113,6 +116,7 @@ def test_its_rows_pair_with_those_of_other_backbones(lab):
         backbone=[str(lab.backbone), "mine.py:network"], dataset=lab.data, method="ncm", episodes=5
     )
     assert [row.backbone for row in table.rows] == ["conv4x0.25", "network"]
+    assert table.rows[1].outside_data is None
     assert len(table.differences) == 1
 
 
@@ -127,6 +131,18 @@ def test_no_file_runs_the_code_but_a_command_can_name_it_again(lab, fsl, mine):
     assert fsl(*tuning, *named).code == 0
     mine.write_text(CODE.replace("relu", "tanh"))
     fsl(*tuning, *named).refused("code or weights have changed")
+
+
+def test_a_classifier_predicts_without_the_code(photos, mine, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    path = fslcli.adapt(support=photos, backbone="mine.py:network", output="birds.h5")
+    assert b"mine.py" not in path.read_bytes()
+    for gone in (mine, Path("imported")):
+        gone.unlink()
+    ran = shell("python -m fslcli predict birds.h5 photos --format csv")
+    rows = list(csv.DictReader(io.StringIO(ran.out)))
+    assert len(rows) == 11 and not Path("imported").exists(), ran.err
+    assert all(row["label"].lstrip("'") == Path(row["path"]).parent.name for row in rows)
 
 
 def test_a_functions_name_does_not_stand_for_a_timm_model():
