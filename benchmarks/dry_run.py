@@ -27,13 +27,13 @@ from fslcli.runtime.memory import keep_freed_memory
 PRETRAINING = {"epochs": 2, "epoch_images": 3200, "half_size_share": 0.5, "backbone.size": 32}
 TABLES: dict[str, dict[str, Any]] = {
     "features, then ncm": {"method": "ncm", "episodes": 600},
-    "ncm, 50,000 episodes": {"method": "ncm", "episodes": 50_000},
-    "logistic, 20,000 episodes": {"method": "logistic", "episodes": 20_000},
-    "firth, 3,000 episodes": {"method": "firth", "episodes": 3000},
-    "lpftfb, 8 episodes": {"method": "lpftfb", "episodes": 8},
+    "ncm, 200,000 episodes": {"method": "ncm", "episodes": 200_000},
+    "logistic, 60,000 episodes": {"method": "logistic", "episodes": 60_000},
+    "firth, 8,000 episodes": {"method": "firth", "episodes": 8000},
+    "lpftfb, 5 episodes": {"method": "lpftfb", "episodes": 5},
     "teachers, then felmi, 5 episodes": {"method": "felmi", "episodes": 5},
 }
-WITHOUT_BACKBONE = "logistic, 20,000 episodes", "teachers, then felmi, 5 episodes"
+WITHOUT_BACKBONE = "logistic, 60,000 episodes", "teachers, then felmi, 5 episodes"
 
 
 def measured(work: Callable[[], Any]) -> tuple[Any, float]:

@@ -37,6 +37,8 @@ def feature_jobs(inputs: Inputs, notes: list[str]) -> tuple[list[Job], FeaturesF
             return [images, _cached_backbone(backbone), job], stand_in
         images, shapes = _evaluated_images(run, dataset, backbone, notes)
         fetch = Job("backbone", f"Fetch {backbone.title}", seconds=None, key=backbone.title)
+        if inputs.own:
+            fetch = replace(fetch, name=f"Store {backbone.title}", seconds=0.0)
         stand_in = StandIn(run, backbone, shapes)
         return [images, fetch, _extraction(stand_in, backbone, dataset)], stand_in
     else:

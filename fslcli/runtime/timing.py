@@ -55,7 +55,7 @@ def seconds_for_size(work: Callable[[int], object], size: int, first: int = 1) -
         growth = 8 if is_mostly_fixed else 4 if seconds < TRIAL_SECONDS / 2 else 2
         smaller, smaller_seconds, tried = tried, seconds, min(size, growth * tried)
     if seconds < MAX_TRIAL_SECONDS / 2:  # The first call of a size also pays for fresh memory.
-        seconds = min(seconds, timed(partial(work, tried)))
+        seconds = timed(partial(work, tried))
     # Noise in two timings must not make an item free, or dearer than its share of the whole.
     share = seconds / tried
     slope = (seconds - smaller_seconds) / (tried - smaller)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import fslcli
+from fslcli.methods import METHODS
 from fslcli.models.encoder import Encoder
 from fslcli.pipeline import features, pretraining, table_progress
 from fslcli.runtime import progress, timing
@@ -109,6 +110,15 @@ def test_a_table_is_estimated_from_its_backbone_alone(lab, clock, workspace):
     assert not workspace.exists() and not Path("table.csv").exists()
     truth = seconds_of(clock, fslcli.benchmark, lab.backbone, **flags)
     assert forecast.seconds == pytest.approx(truth, rel=0.02)
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if "names" not in METHODS[name].needs])
+def test_every_method_can_be_timed_before_its_features_exist(lab, name):
+    forecast = fslcli.benchmark(
+        lab.backbone, method=name, episodes=2, settings=quick(name), dry_run=True
+    )
+    assert (forecast.jobs[-1].name, forecast.jobs[-1].state) == (name, "2 episodes to do")
+    assert forecast.jobs[-1].seconds > 0
 
 
 def test_shorter_and_interrupted_runs_count_as_done(lab, clock, monkeypatch):
