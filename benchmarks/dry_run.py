@@ -24,7 +24,8 @@ import fslcli
 from fslcli.runtime import timing
 from fslcli.runtime.memory import keep_freed_memory
 
-PRETRAINING = {"epochs": 2, "epoch_images": 3200, "half_size_share": 0.5, "backbone.size": 32}
+PRETRAINING = {"epochs": 2, "epoch_images": 3200}
+"""A short run of the default backbone, which is the one that a dry run assumes if there is none."""
 TABLES: dict[str, dict[str, Any]] = {
     "features, then ncm": {"method": "ncm", "episodes": 600},
     "ncm, 200,000 episodes": {"method": "ncm", "episodes": 200_000},

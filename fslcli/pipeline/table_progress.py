@@ -11,7 +11,7 @@ from fslcli.runtime import distributed
 from fslcli.runtime.progress import clock_time, note, part_of
 from fslcli.store.kinds import FeaturesFile
 
-MIN_BACKBONE_EPISODES, MIN_OWN_EPISODES, MIN_IMAGES, MIN_OPERATIONS = 5, 200, 2000, 2**36
+MIN_BACKBONE_EPISODES, MIN_OWN_EPISODES, MIN_IMAGES, MIN_OPERATIONS = 5, 200, 2000, 2**37
 """A job is timed beforehand only from these sizes on, where the trial is a small part of it."""
 SETTLING_SECONDS = 30.0
 """The trials are corrected by how they compare with the real run, once that is about this long."""

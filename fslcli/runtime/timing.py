@@ -1,5 +1,6 @@
 """Timing a little of some work, to tell how long all of it will take."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -19,17 +20,23 @@ CPU_WARM_UP_STEPS, CUDA_WARM_UP_STEPS = 1, 25
 
 
 def timed(work: Callable[[], object]) -> float:
-    start = clock()
-    work()
-    return clock() - start
+    """As in timeit, garbage is not collected meanwhile. One pass can outlast a whole trial."""
+    was_enabled, start = gc.isenabled(), clock()
+    gc.disable()
+    try:
+        work()
+        return clock() - start
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def seconds_per_call(work: Callable[[], object], warm_up: int) -> float:
+def seconds_per_call(work: Callable[[], object], warm_up: int, max_calls: int = 200) -> float:
     """The mean over calls for about `TRIAL_SECONDS`, after `warm_up` calls that do not count."""
     for _ in range(warm_up):
         work()
     seconds = [timed(work)]
-    while sum(seconds) < TRIAL_SECONDS:
+    while sum(seconds) < TRIAL_SECONDS and len(seconds) < max_calls:
         seconds.append(timed(work))
     return statistics.fmean(seconds)
 
@@ -48,14 +55,15 @@ def seconds_for_size(work: Callable[[int], object], size: int, first: int = 1) -
                 raise
             return smaller_seconds * size / smaller  # The real work takes smaller batches too.
         is_proportional = smaller and seconds >= 0.75 * smaller_seconds * tried / smaller
-        is_steady = is_proportional and seconds >= TRIAL_SECONDS
+        # Items get dearer once a batch outgrows the processor's cache, so sizes go on for longer.
+        is_steady = is_proportional and seconds >= 2 * TRIAL_SECONDS
         if tried == size or is_steady or seconds >= MAX_TRIAL_SECONDS:
             break
         is_mostly_fixed = seconds < min(1.25 * smaller_seconds, MAX_TRIAL_SECONDS / 2)
         growth = 8 if is_mostly_fixed else 4 if seconds < TRIAL_SECONDS / 2 else 2
         smaller, smaller_seconds, tried = tried, seconds, min(size, growth * tried)
     if seconds < MAX_TRIAL_SECONDS / 2:  # The first call of a size also pays for fresh memory.
-        seconds = timed(partial(work, tried))
+        seconds = seconds_per_call(partial(work, tried), warm_up=0, max_calls=4)
     # Noise in two timings must not make an item free, or dearer than its share of the whole.
     share = seconds / tried
     slope = (seconds - smaller_seconds) / (tried - smaller)
