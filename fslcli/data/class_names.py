@@ -1,4 +1,4 @@
-"""Class names as a text tower should read them."""
+"""Class names as people write them: as words for a text tower, and in their variant spellings."""
 
 import re
 import unicodedata
@@ -18,6 +18,11 @@ TEMPLATES = (
 def prompts(words: str) -> list[str]:
     """The mean over several settings fits more kinds of image than any one of them."""
     return [template.format(words) for template in TEMPLATES]
+
+
+def loose_spelling(name: str) -> str:
+    """Without regard to case and separators, and between slashes, to match parts of nested names."""
+    return "/" + re.sub(r"[\s_-]+", " ", name.casefold()) + "/"
 
 
 def as_words(name: str) -> str:

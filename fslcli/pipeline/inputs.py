@@ -13,7 +13,8 @@ from fslcli.pipeline.images import Dataset
 from fslcli.pipeline.own_backbones import OwnBackbone, names_code
 from fslcli.pipeline.run import PathLike, Run
 from fslcli.pipeline.sources import SOURCE_KINDS, NoSource, SourceFile, find_own_source, find_source
-from fslcli.pipeline.support import SupportSet, support_features
+from fslcli.pipeline.support import SupportSet
+from fslcli.pipeline.support_features import support_features
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import note
 from fslcli.settings.backbones import is_combined

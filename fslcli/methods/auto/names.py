@@ -12,7 +12,7 @@ from fslcli.engine.task import Names, Task
 from fslcli.methods.auto.comparison import MAX_IMAGES, HeldOut, posterior
 from fslcli.methods.auto.features import Linear, ScaledFeatures, first_rows
 
-SCALES, SCALE_PRIOR = (0, 0.25, 0.5, 1, 2), (0.5, 0.125, 0.125, 0.125, 0.125)
+SCALES, SCALE_PRIOR = (0, 0.25, 0.5, 1, 2, 3), (0.5, 0.1, 0.1, 0.1, 0.1, 0.1)
 """Factors on the text tower's own logits. Before any image, names are as likely useless as not."""
 WEIGHT = 0.7
 """Below 1, since the names' evidence is partly that of the images again."""
