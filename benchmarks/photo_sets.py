@@ -42,12 +42,12 @@ class PhotoSet:
     names: Names | None
 
     @classmethod
-    def load(cls, folder: Path, backbone: str = "default") -> "PhotoSet":
+    def load(cls, folder: Path, backbone: str = "default", **settings: object) -> "PhotoSet":
         """Features are extracted as `fsl adapt` does it, and cached in the workspace."""
         run, parts, paths = Run.of(), [], []
         for part in ("pool", "test"):
             inputs = InputFlags(support=folder / part, backbone=backbone).find(run)
-            config = resolve_method(inputs, "auto", None, {"names": part == "pool"})
+            config = resolve_method(inputs, "auto", None, settings | {"names": part == "pool"})
             parts.append(load_learner(run, inputs.features(), config)[1])
             paths += inputs.support.photos.paths
         pool, test = (tasks.split for tasks in parts)

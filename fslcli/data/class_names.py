@@ -21,7 +21,7 @@ def prompts(words: str) -> list[str]:
 
 
 def loose_spelling(name: str) -> str:
-    """Without regard to case and separators, and between slashes, to match parts of nested names."""
+    """Case and separators are ignored. Slashes at the ends let parts of nested names match."""
     return "/" + re.sub(r"[\s_-]+", " ", name.casefold()) + "/"
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fslcli.data.class_names import as_words, prompts
 from fslcli.data.tables import LABEL_COLUMNS, read_columns
 from fslcli.errors import UserError, unknown
@@ -49,24 +51,22 @@ def embed_names(
     run: Run, backbone: BackboneFile, classes: list[str], descriptions: Mapping[str, list[str]]
 ) -> "Names":
     """Each class's mean embedding over its prompts. A description stands in for the name."""
-    import torch
-
-    from fslcli.engine.head import l2_normalize
     from fslcli.engine.task import Names
+    from fslcli.runtime.device import read_only_tensor
 
     blocks, block, runtime = backbone.info.blocks, backbone.info.text_block, run.runtime()
     assert blocks and block is not None
     columns = slice(sum(blocks[:block]), sum(blocks[: block + 1]))
-    embeddings = torch.zeros(len(classes), blocks[block], device=runtime.device)
+    sums, logit_scale = np.zeros((len(classes), blocks[block]), np.float32), 0.0
     texts = [
         (label, prompt)
         for label, name in enumerate(classes)
         for words in descriptions.get(name) or filter(None, [as_words(name)])
         for prompt in prompts(words)
     ]
-    if not texts:
-        return Names(embeddings, columns, logit_scale=0.0)
-    tower = backbone.load_text_encoder(runtime)
-    labels = torch.tensor([label for label, _ in texts], device=runtime.device)
-    embeddings.index_add_(0, labels, tower.embed([prompt for _, prompt in texts]))
-    return Names(l2_normalize(embeddings), columns, tower.logit_scale)
+    if texts:
+        tower = backbone.load_text_encoder(runtime)
+        embedded, logit_scale = tower.embed([prompt for _, prompt in texts]), tower.logit_scale
+        np.add.at(sums, [label for label, _ in texts], embedded.cpu().numpy())
+    means = sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-12)
+    return Names(read_only_tensor(means, runtime.device), columns, logit_scale)

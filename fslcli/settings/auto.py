@@ -19,12 +19,23 @@ class NameSettings(MethodSettings):
 
 
 class TipAdapterSettings(NameSettings):
-    alpha: float = setting(1.0, "The weight of the support images against the names.", ge=0)
-    beta: float = setting(5.5, "How quickly an image's vote falls with its distance.", gt=0)
+    """The authors start a search from 1 and 5.5. Left there, it loses 12 points at 5 shots."""
+
+    alpha: float = setting(20.0, "The weight of the support images against the names.", ge=0)
+    beta: float = setting(12.0, "How quickly an image's vote falls with its distance.", gt=0)
+
+
+def gda_alpha(shot: int) -> float:
+    """The best of the authors' range on the development sets."""
+    return 0.03 if shot == 1 else 0.3 if shot < 10 else 1.0
 
 
 class GdaSettings(NameSettings):
-    alpha: float = setting(0.1, "The weight of the discriminant against the names.", ge=0)
+    alpha: float = setting(0.3, "The weight of the discriminant against the names.", ge=0)
+
+    @classmethod
+    def defaults(cls, context: Context) -> dict[str, Any]:
+        return {"alpha": gda_alpha(context.shot)}
 
     def cost(self, dimension: int) -> tuple[int, int]:
         values, work = super().cost(dimension)

@@ -7,6 +7,7 @@ import timm
 import fslcli
 from fslcli.methods import METHODS
 from fslcli.settings.base import flatten
+from fslcli.settings.episodes import OMITTED_WHEN_OFF
 from fslcli.store.file import File
 from tests.conftest import TINY, as_flags, quick, write_classes
 
@@ -146,10 +147,8 @@ def test_show_config_for_a_timm_model_that_is_not_downloaded_yet(lab, fsl, monke
 def test_show_config_for_a_table_is_what_its_rows_use(lab, fsl):
     results = fslcli.adapt(lab.features, way=3, shot=1, episodes=2)
     command = "benchmark", results, "--method", "firth"
-    assert (
-        shown_settings(fsl, *command)
-        == File(fsl(*command, "--format", "paths").out.splitlines()[1]).settings
-    )
+    stored = File(fsl(*command, "--format", "paths").out.splitlines()[1]).settings
+    assert shown_settings(fsl, *command) == dict.fromkeys(OMITTED_WHEN_OFF, False) | stored
 
 
 def test_a_huge_seed_works_or_is_refused(lab, fsl):

@@ -13,7 +13,7 @@ from fslcli.methods.auto import comparison, discriminants
 from fslcli.methods.auto.features import ScaledFeatures
 from fslcli.methods.auto.mixtures import Mixtures
 from fslcli.methods.auto.names import with_names
-from fslcli.methods.auto.pool import fit_with_pool
+from fslcli.methods.auto.pool import with_pool
 from fslcli.settings.auto import AutoSettings
 
 
@@ -39,9 +39,7 @@ def fit(task: Task, settings: AutoSettings) -> LinearHead:
         if task.names and task.names.logit_scale:
             visual, text = with_names(visual, features, task, task.names[episode], held_out)
         if task.pool is not None:
-            pool, shares = features.scaled(task.pool), posterior @ candidates.shares
-            with_pool, part = fit_with_pool(features, task, pool, shares, visual.plus(text)(pool))
-            visual = with_pool.times(part).plus(visual.times(1 - part))
+            visual = with_pool(visual, text, features, task, posterior @ candidates.shares)
         head = visual.plus(text)
         weights.append(head.weight * features.scale)
         biases.append(head.bias - weights[-1] @ features.centre)

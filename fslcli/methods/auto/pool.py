@@ -12,19 +12,22 @@ from fslcli.methods.auto.features import Linear, ScaledFeatures, first_rows
 
 NEIGHBOURS, SPREAD = 5, 0.85
 """Each image is linked to this many others, and passes this share of its labels on to them."""
-GRAPH_WEIGHT, CLASSIFIER_WEIGHT = 0.7, 0.8
+GRAPH_WEIGHT, CLASSIFIER_WEIGHT = 0.5, 0.8
 """The exponents of the two opinions whose product is a pool image's soft label."""
-RIDGE, INVERSE_TEMPERATURE = 1.0, 6.0
-MAX_LABELLED_ROWS = 1000
+LABELLED_WORTH = 2
+"""In the final blend, a labelled image counts for this many confident pool images."""
+RIDGE, MAX_LABELLED_ROWS = 0.3, 1000
 
 
-def fit_with_pool(
-    features: ScaledFeatures, task: Task, pool: Tensor, shares: Tensor, pool_logits: Tensor
-) -> tuple[Linear, Tensor]:
-    """A classifier of the support set and the `pool` [image, feature], and the pool's part in it.
+def with_pool(
+    visual: Linear, text: Linear, features: ScaledFeatures, task: Task, shares: Tensor
+) -> Linear:
+    """`visual`, blended with a classifier of the support set and the pool.
 
-    `shares` [group] mixes the features, and `pool_logits` are the labelled images' opinion.
+    `text` helps to label the pool, and `shares` [group] mixes the features.
     """
+    assert task.pool is not None
+    pool = features.scaled(task.pool)
     rows = first_rows(task.classes, np.arange(task.ways), max(1, MAX_LABELLED_ROWS // task.ways))
     mixture = shares.sqrt()[features.group_of_column]
     images = torch.cat([features[task.tensor(rows)], pool]).mul_(mixture)
@@ -32,7 +35,7 @@ def fit_with_pool(
     kernel = images @ images.T
 
     received = _propagate(kernel, one_hot)[len(rows) :]
-    opinions = GRAPH_WEIGHT * (received + 1e-7).log() + CLASSIFIER_WEIGHT * pool_logits
+    opinions = GRAPH_WEIGHT * (received + 1e-7).log() + CLASSIFIER_WEIGHT * visual.plus(text)(pool)
     soft_labels = opinions.softmax(1)
     # Strangers form clusters of their own, which little of any label reaches.
     reach = received.sum(1)
@@ -40,8 +43,11 @@ def fit_with_pool(
 
     targets = torch.cat([one_hot, soft_labels])
     coefficients, bias = _ridge(kernel, targets, torch.cat([one_hot.sum(1), weights]))
-    head = Linear(coefficients.T @ images * mixture, bias).times(INVERSE_TEMPERATURE)
-    return head, weights.sum() / (weights.sum() + len(task.classes))
+    head = Linear(coefficients.T @ images * mixture, bias)
+    # `visual` is calibrated, so the new logits are given the same spread.
+    scale = visual(pool).std(1).mean() / head(pool).std(1).mean().clamp(min=1e-12)
+    part = weights.sum() / (weights.sum() + LABELLED_WORTH * len(task.classes))
+    return head.times(part * scale).plus(visual.times(1 - part))
 
 
 def _centred(kernel: Tensor, weights: Tensor) -> Tensor:
