@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from fslcli.engine.task import Task
 from fslcli.engine.teacher import StoredTeachers
 from fslcli.runtime import timing
 from fslcli.runtime.threads import run_in_parallel
+
+SAMPLED_EPISODES = 50
 
 
 def warm_up_steps(device: torch.device) -> int:
@@ -33,10 +36,12 @@ def seconds_per_image(extractor: Extractor, images: SplitImages) -> float:
     return timing.seconds_per_call(lambda: extractor(images, rows), warm_up=1) / len(rows)
 
 
-def random_teachers(ways: int, dimension: int) -> StoredTeachers:
+def random_teachers(evaluation: Evaluation) -> StoredTeachers:
     """A student's steps cost the same whatever its teacher says."""
 
     def read(episodes: range) -> tuple[np.ndarray, np.ndarray]:
+        ways = evaluation.sampler.draw(episodes[:1]).classes.shape[1]
+        dimension = evaluation.tasks.split.features.shape[1]
         weight = np.random.default_rng(0).standard_normal((len(episodes), ways, dimension))
         return weight.astype(np.float32), np.zeros((len(episodes), ways), np.float32)
 
@@ -67,7 +72,7 @@ def seconds_for_episodes(
 
 
 def _fine_tuning_seconds(evaluation: Evaluation, count: int) -> float:
-    """Run two episodes with most of their steps left out. The first one warms up."""
+    """Run an episode twice, with most of its steps left out. The first time warms up."""
     learner, schedule = evaluation.learner, _ShortSchedule(evaluation.tasks.device)
 
     class Shortened(learner.method.load()):  # type: ignore[misc]
@@ -75,12 +80,20 @@ def _fine_tuning_seconds(evaluation: Evaluation, count: int) -> float:
             return schedule.shorten(super().start(task))
 
     learner.method = replace(learner.method, code=Shortened)
-    first = timing.timed(lambda: evaluation.run(range(1), lambda done: None))
+    episode = partial(evaluation.run, _typical_episode(evaluation, count), lambda done: None)
+    first = timing.timed(episode)
     left_out_of_first, schedule.is_warm = schedule.steps_left_out, True
-    second = timing.timed(lambda: evaluation.run(range(1, 2), lambda done: None))
+    second = timing.timed(episode)
     step = statistics.fmean(schedule.step_seconds or [0.0])
     later = second + step * schedule.steps_left_out
     return first + step * left_out_of_first + later * (count - 1)
+
+
+def _typical_episode(evaluation: Evaluation, count: int) -> range:
+    """Where episodes vary in shape, one whose support set is close to the mean size."""
+    episodes = [range(number, number + 1) for number in range(min(count, SAMPLED_EPISODES))]
+    sizes = np.array([evaluation.sampler.draw(episode).support.size for episode in episodes])
+    return episodes[int(np.abs(sizes - sizes.mean()).argmin())]
 
 
 class _ShortSchedule:

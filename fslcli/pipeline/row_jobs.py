@@ -170,13 +170,9 @@ class RowSurvey:
             loaded = load_learner(self.inputs.run, source, config, fits_teachers)
             loading = timing.clock() - start
         learner, tasks = loaded
-        if fits_teachers:
-            evaluation: Evaluation = TeacherEvaluation(learner, tasks)
-        elif config.method.needs_teacher:
-            shape = config.settings.episode.way, tasks.split.features.shape[1]
-            evaluation = Evaluation(learner, tasks, trials.random_teachers(*shape))
-        else:
-            evaluation = Evaluation(learner, tasks)
+        evaluation = (TeacherEvaluation if fits_teachers else Evaluation)(learner, tasks)
+        if config.method.needs_teacher and not fits_teachers:
+            evaluation.teachers = trials.random_teachers(evaluation)
         return loading + trials.seconds_for_episodes(evaluation, count, store_and_discard)
 
 

@@ -23,12 +23,14 @@ from fslcli.store.kinds import BackboneFile, FeaturesFile, ImagesFile
 
 if TYPE_CHECKING:
     from fslcli.engine.learner import Learner
+    from fslcli.engine.task import Names
     from fslcli.engine.task_builder import TaskBuilder
     from fslcli.models.encoder import Encoder
 
 MAX_FEATURE_VALUES = 2**25
 """Classes are cut short to hold a split's made-up features to about this many numbers."""
 CUB_CLASS_SIZE = 59
+CLIP_LOGIT_SCALE = 100.0
 LATENT_DIMENSION, CLASS_SEPARATION = 32, 0.6
 """These give a probe about the accuracy that it has on CIFAR-FS."""
 
@@ -140,12 +142,28 @@ class StandIn:
         episode, needs = config.settings.episode, config.method.needs
         if config.method.needs_teacher and "base" not in self.shapes:
             raise UserError(f"{config.name} labels base images, and the data set has none.")
-        groups = Extractor(self.encoder, middle=True).groups() if uses_middle_layers(config) else ()
+        extractor = Extractor(self.encoder, middle=uses_middle_layers(config))
+        groups = extractor.groups() if "layers" in needs else ()
         split = self._split(episode.split, episode.shot + episode.queries, groups)
         has_base = {"base", "base_classes"} & needs and "base" in self.shapes
         base = self._split("base", 2) if has_base else None
-        tasks = TaskBuilder(split, base, episode.seed, self.encoder.runtime.device)
+        names = self._names(len(split.class_names)) if "names" in needs else None
+        tasks = TaskBuilder(split, base, episode.seed, self.encoder.runtime.device, names)
         return Learner(config.method, config.settings, lambda: self.encoder), tasks
+
+    def _names(self, classes: int) -> "Names | None":
+        from fslcli.engine.task import Names
+        from fslcli.runtime.device import read_only_tensor
+
+        info = self.backbone.info if isinstance(self.backbone, BackboneFile) else self.backbone
+        if info.text_block is None:
+            return None
+        blocks = self.encoder.block_sizes
+        first, length = sum(blocks[: info.text_block]), blocks[info.text_block]
+        embeddings = made_up_features(np.arange(classes), length)
+        embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+        on_device = read_only_tensor(embeddings, self.encoder.runtime.device)
+        return Names(on_device, slice(first, first + length), CLIP_LOGIT_SCALE)
 
     def _split(self, name: str, least_class_size: int, groups: LayerGroups = ()) -> Split:
         dimension = sum(map(sum, groups)) or self.encoder.dimension

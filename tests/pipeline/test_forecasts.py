@@ -112,13 +112,21 @@ def test_a_table_is_estimated_from_its_backbone_alone(lab, clock, workspace):
     assert forecast.seconds == pytest.approx(truth, rel=0.02)
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if "names" not in METHODS[name].needs])
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("tip-adapter", "gda")])
 def test_every_method_can_be_timed_before_its_features_exist(lab, name):
     forecast = fslcli.benchmark(
         lab.backbone, method=name, episodes=2, settings=quick(name), dry_run=True
     )
     assert (forecast.jobs[-1].name, forecast.jobs[-1].state) == (name, "2 episodes to do")
     assert forecast.jobs[-1].seconds > 0
+
+
+def test_episodes_of_varying_shape_are_estimated_by_a_typical_one(lab, clock):
+    settings = quick("labelhalluc") | {"episode.varying": True}
+    flags = {"method": "labelhalluc", "episodes": 6, "settings": settings}
+    forecast = fslcli.benchmark(lab.features, dry_run=True, **flags)
+    truth = seconds_of(clock, fslcli.benchmark, lab.features, **flags)
+    assert forecast.seconds == pytest.approx(truth, rel=1 / 3)
 
 
 def test_shorter_and_interrupted_runs_count_as_done(lab, clock, monkeypatch):
