@@ -57,6 +57,8 @@ class SortedFolder:
     def add(self, path: str, label: str | None) -> None:
         """`label` is None for a rejected image."""
         source = Path(path)
+        if not source.is_file():
+            raise UserError(f"{as_text(path)} is a pipe or is gone, so it cannot be sorted.")
         if self._was_there(source):
             self.already_there += 1
             return
