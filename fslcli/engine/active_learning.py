@@ -38,8 +38,10 @@ def choose(
     centre = directions.mean(0)
     directions = _l2_normalize(directions - centre)
     labelled = _l2_normalize(_l2_normalize(labelled) - centre)
-    belonging = _belonging(headroom)
-    weights = belonging * (np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT)
+    belonging, doubt = _belonging(headroom), np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT
+    weights = belonging * doubt
+    # Of two images that stand for a group about as well, the less sure one is chosen.
+    preferences = belonging * doubt**0.25
     random, remaining = np.random.default_rng(0), np.arange(len(features))
     chosen: list[int] = []
     while len(chosen) < count and len(remaining):
@@ -48,7 +50,7 @@ def choose(
             rows, sample_weights = _priority_sample(sample_weights, random)
             wanted, sample = min(wanted, MAX_COMPARED // MIN_POOL_PER_CHOICE), remaining[rows]
         known = np.concatenate([labelled, directions[chosen]])
-        picks = _cover(directions[sample], sample_weights, belonging[sample], known, wanted)
+        picks = _cover(directions[sample], sample_weights, preferences[sample], known, wanted)
         chosen += sample[picks].tolist()
         remaining = np.setdiff1d(remaining, chosen)
     return chosen
@@ -81,7 +83,7 @@ def _priority_sample(
 def _cover(
     directions: np.ndarray,
     weights: np.ndarray,
-    belonging: np.ndarray,
+    preferences: np.ndarray,
     known: np.ndarray,
     count: int,
 ) -> list[int]:
@@ -96,7 +98,7 @@ def _cover(
     gains = gains_from(np.arange(len(directions)))
     chosen: list[int] = []
     for _ in range(min(count, len(directions))):
-        scores = belonging * (gains + OWN_WEIGHT * weights * (1 - covered))
+        scores = preferences * (gains + OWN_WEIGHT * weights * (1 - covered))
         scores[chosen] = -np.inf
         chosen.append(best := int(scores.argmax()))
         nearest = cosines[best].copy()

@@ -19,7 +19,8 @@ def test_each_choice_is_the_best_by_a_count_from_scratch():
     probabilities = random.dirichlet(np.ones(3), 40)
     headroom = random.uniform(0.05, 0.5, 40)
     belonging = np.interp(headroom, [0, np.median(headroom)], [0, 1])
-    weights = belonging * (MIN_WEIGHT + (1 - np.diff(np.sort(probabilities))[:, -1]) ** 2)
+    doubt = MIN_WEIGHT + (1 - np.diff(np.sort(probabilities))[:, -1]) ** 2
+    weights, preferences = belonging * doubt, belonging * doubt**0.25
     centre = normalize(features).mean(0)
     pool, known = normalize(features) - centre, normalize(labelled) - centre
     expected = []
@@ -28,7 +29,7 @@ def test_each_choice_is_the_best_by_a_count_from_scratch():
         gains = {}
         for row in set(range(40)) - set(expected):
             rise = weights * (cosine_similarity(pool, pool[[row]])[:, 0] - before).clip(0)
-            gains[row] = belonging[row] * (rise.sum() - (1 - OWN_WEIGHT) * rise[row])
+            gains[row] = preferences[row] * (rise.sum() - (1 - OWN_WEIGHT) * rise[row])
         expected.append(max(gains, key=gains.get))
     assert choose(features, margins(probabilities), headroom, labelled, 12) == expected
 
