@@ -1,37 +1,87 @@
 """BD-CSPN (Liu et al. 2020): class means that are corrected with the queries. Transductive."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from fslcli.engine.head import Transform, l2_normalize
+from fslcli.engine.samples import Samples
 from fslcli.engine.task import Task
-from fslcli.engine.transductive import QueryScores
 from fslcli.settings.baselines import BdcspnSettings
 
 
-def fit(task: Task, settings: BdcspnSettings) -> QueryScores:
-    prototypes, query = rectify(task, settings.centre)
-    return QueryScores(
-        query @ l2_normalize(prototypes).mT / query.norm(dim=2, keepdim=True).clamp(min=1e-12)
-    )
+@dataclass(frozen=True)
+class Rectified:
+    """Some episodes' prototypes and queries.
+
+    The method shifts each query q to q + s, so that their mean is the support set's. A pass over
+    the queries is the main cost, so the shift is kept apart and enters only the products.
+    """
+
+    prototypes: Tensor
+    """[episode, class, feature]"""
+    query: Tensor
+    """[episode, query, feature], without the shift."""
+    shift: Tensor
+    """[episode, 1, feature]"""
+    squared_norms: Tensor
+    """[episode, 1, query]: |q|^2"""
+    shifted_norms: Tensor
+    """[episode, 1, query]: |q + s|"""
+
+    def products(self, vectors: Tensor) -> Tensor:
+        """v . (q + s) for `vectors` [episode, class, feature], as [episode, class, query]."""
+        return (vectors @ self.query.mT).add_((vectors * self.shift).sum(2, keepdim=True))
 
 
-def rectify(task: Task, centre: bool) -> tuple[Tensor, Tensor]:
-    """The prototypes [episode, class, feature], and the queries shifted to the support set's mean.
+@dataclass(frozen=True)
+class RectifiedPredictor:
+    """Works through the queries a few episodes at a time, while they are in a CPU's cache."""
 
-    Each query joins its nearest class. A class's prototype is then the mean of its members,
+    task: Task
+    centre: bool
+    logits: Callable[[Rectified], Tensor]
+    """Gives [episode, class, query]."""
+
+    def scores(self, queries: Samples) -> Tensor:
+        task = self.task
+        transform = Transform(centre=task.base.mean if task.base and self.centre else None)
+        blocks = [
+            self.logits(rectify(task, transform(task.support[episodes]), query))
+            for episodes, query in queries.blocks(transform)
+        ]
+        return torch.cat(blocks).mT
+
+
+def fit(task: Task, settings: BdcspnSettings) -> RectifiedPredictor:
+    return RectifiedPredictor(task, settings.centre, _cosines)
+
+
+def _cosines(rectified: Rectified) -> Tensor:
+    return rectified.products(l2_normalize(rectified.prototypes)).div_(rectified.shifted_norms)
+
+
+def rectify(task: Task, support: Tensor, query: Tensor) -> Rectified:
+    """`support` and `query` are normalised, [episode, sample, feature].
+
+    Each shifted query joins its nearest class. A class's prototype is then the mean of its members,
     weighted by the exponential of their cosine with the plain class mean.
     """
-    assert task.query is not None
-    transform = Transform(centre=task.base.mean if task.base and centre else None)
-    support, query = transform(task.support), transform(task.query)
-    query += support.mean(1, keepdim=True) - query.mean(1, keepdim=True)
+    shift = support.mean(1, keepdim=True) - query.mean(1, keepdim=True)
     directions = l2_normalize(task.class_means(support))
-    support_weights = (support @ directions.mT).exp() * task.one_hot
-    cosines = query @ directions.mT / query.norm(dim=2, keepdim=True).clamp(min=1e-12)
-    best = cosines.max(2, keepdim=True)
-    query_weights = torch.zeros_like(cosines).scatter_(2, best.indices, best.values.exp())
-    totals = support_weights.sum(1) + query_weights.sum(1)
-    return torch.baddbmm(support_weights.mT @ support, query_weights.mT, query) / totals[
-        ..., None
-    ], query
+    # One pass gives the shifted queries' products with the directions and with the shift itself.
+    vectors = torch.cat([directions, shift], dim=1)
+    plain, offsets = vectors @ query.mT, (vectors * shift).sum(2, keepdim=True)
+    squared_norms = query.norm(dim=2).square_()[:, None]
+    shifted_norms = (squared_norms + 2 * plain[:, -1:] + offsets[:, -1:]).clamp_(min=1e-12).sqrt_()
+    cosines = (plain[:, :-1] + offsets[:, :-1]).div_(shifted_norms)
+
+    best = cosines.max(1, keepdim=True)
+    query_weights = torch.zeros_like(cosines).scatter_(1, best.indices, best.values.exp())
+    support_weights = (directions @ support.mT).exp_().mul_(task.one_hot.T)
+    query_totals = query_weights.sum(2, keepdim=True)
+    sums = (support_weights @ support).baddbmm_(query_weights, query).addcmul_(query_totals, shift)
+    prototypes = sums.div_(query_totals + support_weights.sum(2, keepdim=True))
+    return Rectified(prototypes, query, shift, squared_norms, shifted_norms)

@@ -1,34 +1,25 @@
 """Settings of the transductive baselines, with their authors' values."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from fslcli.settings.base import setting
 from fslcli.settings.methods import Context, MethodSettings, TimSettings
 
 
-def _centre_setting() -> Any:
-    return setting(True, "Subtract the base split's mean feature, where there is a base split.")
+class BdcspnSettings(MethodSettings):
+    centre: bool = setting(
+        True, "Subtract the base split's mean feature, where there is a base split."
+    )
+    queries_in_task: ClassVar[bool] = False
 
 
-class TransductiveSettings(MethodSettings):
-    def cost(self, dimension: int) -> tuple[int, int]:
-        samples = self.episode.way * (self.episode.shot + self.episode.queries)
-        # A small chunk keeps the episodes' features in a CPU's cache from pass to pass.
-        return 8 * samples * (dimension + samples), 4 * samples**2 * dimension
-
-
-class BdcspnSettings(TransductiveSettings):
-    centre: bool = _centre_setting()
-
-
-class LaplacianShotSettings(TransductiveSettings):
-    centre: bool = _centre_setting()
+class LaplacianShotSettings(BdcspnSettings):
     neighbours: int = setting(2, "The number of other queries that a query is linked to.", ge=1)
     weight: float = setting(0.7, "Weight of the agreement between linked queries (lambda).", ge=0)
     steps: int = setting(20, "Updates of the queries' soft labels.", ge=0, le=100_000)
 
 
-class PtMapSettings(TransductiveSettings):
+class PtMapSettings(MethodSettings):
     power: float = setting(0.5, "Signed power applied to the features (beta).", gt=0)
     inverse_temperature: float = setting(10.0, "Multiplies the squared distances (lambda).", gt=0)
     steps: int = setting(20, "Updates of the class centres.", ge=0, le=100_000)
@@ -41,6 +32,11 @@ class PtMapSettings(TransductiveSettings):
         ge=1,
         le=100_000,
     )
+
+    def cost(self, dimension: int) -> tuple[int, int]:
+        samples = self.episode.way * (self.episode.shot + self.episode.queries)
+        # A small chunk keeps the episodes' features in a CPU's cache from pass to pass.
+        return 8 * samples * (dimension + samples), 4 * samples**2 * dimension
 
 
 class AlphaTimSettings(TimSettings):

@@ -55,6 +55,8 @@ class MethodSettings(Settings):
     episode: EpisodeSettings = group(EpisodeSettings)
     default_preset: ClassVar[str] = "paper"
     """The preset for a data set's episodes, where the user names none."""
+    queries_in_task: ClassVar[bool] = True
+    """For a method that needs "queries": false if its `scores` gathers them, and `fit` does not."""
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 `python -m benchmarks.baselines` also compares them with EasyFSL.
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,8 @@ from sklearn.preprocessing import normalize
 from torch.nn.functional import cross_entropy
 
 import fslcli
+from fslcli.engine.samples import SampleBank, Samples
+from fslcli.engine.split import Split
 from fslcli.engine.task import Base
 from fslcli.methods import bdcspn, laplacianshot, protonet, ptmap, tim
 from fslcli.settings.baselines import (
@@ -37,6 +41,16 @@ tasks = st.builds(
 
 def episodes(task):
     return zip(task.support.double().numpy(), task.query.double().numpy(), strict=True)
+
+
+def scores(predictor, task):
+    """The predictor's logits for the task's queries, which it reads in blocks of one episode."""
+    features = task.query.flatten(0, 1).numpy()
+    bank = SampleBank(Split(features, np.zeros(len(features)), []), task.query.device)
+    with mock.patch("fslcli.engine.samples.CPU_BLOCK_VALUES", 1):
+        return predictor.scores(
+            Samples(bank, np.arange(len(features)).reshape(len(task.query), -1))
+        )
 
 
 def class_means(support, classes):
@@ -65,7 +79,7 @@ def test_protonet_is_scikit_learns_nearest_centroid():
 @given(tasks)
 def test_bdcspn(task):
     for (support, query), ours in zip(
-        episodes(task), bdcspn.fit(task, BdcspnSettings()).logits, strict=True
+        episodes(task), scores(bdcspn.fit(task, BdcspnSettings()), task), strict=True
     ):
         prototypes, query = rectified(support, query, task.classes)
         np.testing.assert_allclose(ours, 1 - cdist(query, prototypes, "cosine"), atol=1e-5)
@@ -73,7 +87,7 @@ def test_bdcspn(task):
 
 @given(tasks)
 def test_laplacianshot(task):
-    logits = laplacianshot.fit(task, LaplacianShotSettings()).logits
+    logits = scores(laplacianshot.fit(task, LaplacianShotSettings()), task)
     for (support, query), ours in zip(episodes(task), logits, strict=True):
         prototypes, query = rectified(support, query, task.classes)
         distances, graph = cdist(query, prototypes, "sqeuclidean"), kneighbors_graph(query, 2)
