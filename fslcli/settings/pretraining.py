@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from fslcli.errors import UserError, unknown
 from fslcli.settings.base import Overrides, Settings, Several, build, flatten, group, setting
+from fslcli.settings.episodes import MAX_WAYS
 from fslcli.settings.images import (
     ARCHITECTURES,
     CHARACTER_SETS,
@@ -29,7 +30,7 @@ class Distillation(Settings):
 
 
 class PretrainSettings(Settings):
-    recipe: Literal["ce", "skd", "ier", "s2m2"] = setting("ce", "The loss.")
+    recipe: Literal["ce", "skd", "ier", "s2m2", "protonet"] = setting("ce", "The loss.")
     seed: int = setting(
         0,
         "Decides the weights, batches and augmentation, and an unsplit folder's splits.",
@@ -97,11 +98,19 @@ class S2m2Settings(PretrainSettings):
     mixup_batch: int = setting(256, "Images a step in the epochs with mixup.", ge=4)
 
 
+class ProtonetSettings(PretrainSettings):
+    way: int = setting(
+        20, "Classes of a step's episode, if the base split has that many.", ge=2, le=MAX_WAYS
+    )
+    shot: int = setting(5, "Support images a class. Queries fill the rest of the batch.", ge=1)
+
+
 MODELS: dict[str, type[PretrainSettings]] = {
     "ce": CeSettings,
     "skd": SkdSettings,
     "ier": IerSettings,
     "s2m2": S2m2Settings,
+    "protonet": ProtonetSettings,
 }
 PRESETS = ("paper", "fast")
 
@@ -126,6 +135,14 @@ def _published(recipe: str, dataset: str) -> dict[str, Any]:
         return {"epochs": 60, "decay_after": (30 / 60, 40 / 60, 50 / 60)}
     if recipe == "ce":
         return {}
+    if recipe == "protonet":
+        return {
+            "optimizer": "adam",
+            "lr": 0.001,
+            "weight_decay": 0.0,
+            "backbone.name": "conv4",
+            "way": 60 if dataset in CHARACTER_SETS else 20,
+        }
     if recipe == "s2m2":
         first, second = {"tiered": (100, 50), "cub": (200, 100)}.get(dataset, (400, 100))
         return {
@@ -150,7 +167,7 @@ def _fast(recipe: str, dataset: str, given: Overrides) -> dict[str, Any]:
     values: dict[str, Any] = dict(_FAST)
     if recipe == "ce" and dataset not in CHARACTER_SETS:  # A rotated character is another class.
         values["turn_share"] = 0.5
-    if given.get("backbone.name") != "conv4":
+    if given.get("backbone.name", _published(recipe, dataset).get("backbone.name")) != "conv4":
         values["backbone.width"] = 0.5
     return values
 
@@ -170,7 +187,11 @@ def resolve_pretraining(dataset: str, preset: str, overrides: Overrides) -> Pret
         layers.append(_GLYPHS)
     elif preset == "fast":
         layers.append(_fast(recipe, dataset, given))
-    backbone = build(MODELS[recipe], *layers, given, owner=recipe).backbone
+    chosen = build(MODELS[recipe], *layers, given, owner=recipe)
+    if isinstance(chosen, ProtonetSettings):
+        queries = 5 if dataset in CHARACTER_SETS else 15
+        layers.append({"batch": chosen.way * (chosen.shot + queries)})
+    backbone = chosen.backbone
     if backbone.name not in ARCHITECTURES:
         raise unknown("architecture to pretrain", backbone.name, ARCHITECTURES)
     if backbone.size < 32:  # Four poolings need 16 pixels.

@@ -31,6 +31,7 @@ def training_for(recipe, **overrides):
         "backbone": {"size": 16, "zoom": 1, "width": 0.05},
     }
     given |= {"mixup_share": 0.5, "mixup_batch": 16} if recipe == "s2m2" else {}
+    given |= {"shot": 1} if recipe == "protonet" else {}
     return Training(
         resolve_pretraining("", "paper", given | overrides),
         ImageBank(IMAGES, CPU.device),
@@ -146,7 +147,8 @@ def test_every_recipe_and_its_student_learn(recipe):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "optimizer"), [("ce", "muon"), ("skd", "sgd"), ("ier", "sgd"), ("s2m2", "adam")]
+    ("recipe", "optimizer"),
+    [("ce", "muon"), ("skd", "sgd"), ("ier", "sgd"), ("s2m2", "adam"), ("protonet", "adam")],
 )
 def test_resuming_gives_the_same_weights(recipe, optimizer):
     options = {

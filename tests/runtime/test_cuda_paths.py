@@ -78,6 +78,8 @@ def test_reduced_precision_replays_with_images_on_the_host(lab, precision, monke
 )
 def test_a_recipe_trains_the_same_weights_with_graphs(lab, recipe, extra, monkeypatch):
     settings = TINY | extra | {"batch": 4, "epoch_images": 12, "schedule": "triangle"}
+    if recipe == "protonet":
+        settings |= {"way": 2, "shot": 1}
     if recipe == "s2m2":
         settings |= {"mixup_batch": 4, "mixup_share": 0.5, "epoch_images": 60}
     else:
