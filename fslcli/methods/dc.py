@@ -4,6 +4,8 @@ Each support feature becomes a Gaussian, with the covariance of its nearest base
 regression is fitted to the support set and to samples of these Gaussians.
 """
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ BLOCK_COLUMNS = 128
 """On a CPU, a triangular factor is multiplied in blocks of columns, which skips its zeros."""
 CUDA_BLOCK_VALUES = 2**27
 """The sampled values that a GPU fits at once. On a CPU, one episode's already fill the cache."""
+_TRANSFORMED_BASES: WeakKeyDictionary[Base, tuple[Transform, Base]] = WeakKeyDictionary()
 
 
 def fit(task: Task, settings: DcSettings) -> LinearHead:
@@ -31,7 +34,9 @@ def calibrate(task: Task, settings: Calibration) -> LinearHead:
             "or more. Extract the base split too, or import it with --base."
         )
     # ResNet-12 and ViT features can be negative, so the power keeps the sign.
-    transform = Transform(power=settings.power, normalise=False)
+    transform = Transform(power=settings.power, normalise=settings.normalise)
+    if settings.normalise:
+        base = _transformed(base, transform)
     support = transform(task.support)
     episodes, support_count, dimension = support.shape
     counts = settings.samples // np.bincount(task.classes)[task.classes]
@@ -47,9 +52,17 @@ def calibrate(task: Task, settings: Calibration) -> LinearHead:
             for position in range(start, start + len(vectors))
         ]
         features = with_samples(vectors, counts, base, settings, generators)
-        heads.append(fit_logistic(features, one_hot, transform, firth=settings.firth))
+        heads.append(fit_logistic(features, one_hot, transform, settings.l2, settings.firth))
     weights, biases = [head.weight for head in heads], [head.bias for head in heads]
     return LinearHead(torch.cat(weights), torch.cat(biases), transform)
+
+
+def _transformed(base: Base, transform: Transform) -> Base:
+    """The base split under `transform`. It is kept, so that all episodes share its statistics."""
+    latest = _TRANSFORMED_BASES.get(base)
+    if latest is None or latest[0] != transform:
+        latest = _TRANSFORMED_BASES[base] = transform, Base(transform(base.features), base.labels)
+    return latest[1]
 
 
 def with_samples(
@@ -71,7 +84,8 @@ def with_samples(
     episodes, support_count, dimension = support.shape
     distances = torch.cdist(support.flatten(0, 1), base.class_means).view(*support.shape[:2], -1)
     nearest = distances.topk(settings.neighbours, largest=False).indices
-    means = (support + base.class_means[nearest].sum(2)) / (settings.neighbours + 1)
+    borrowed = settings.base_weight * base.class_means[nearest].sum(2)
+    means = (support + borrowed) / (1 + settings.base_weight * settings.neighbours)
 
     features = support.new_empty(episodes, support_count + int(counts.sum()), dimension)
     features[:, :support_count] = support

@@ -106,7 +106,7 @@ class LabelHallucination(Objective):
             bias = task.initial_weights("bias", task.ways)
         self.head.weight.copy_(weight[0])
         self.head.bias.copy_(bias[0])
-        self.student.train()
+        self.student.train(self.settings.student.batch_statistics)
         freeze(self.frozen)
 
         logits = pseudolabel(task.teacher, task.base)[0].T

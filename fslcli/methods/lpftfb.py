@@ -11,20 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from fslcli.engine.fine_tuning import Objective, Schedule, early_modules, freeze, weight_layers
-from fslcli.engine.head import LinearHead
+from fslcli.engine.head import LinearHead, l2_normalize
 from fslcli.engine.task import Task
 from fslcli.methods import cosine
 from fslcli.methods.dc import calibrate
 from fslcli.models.encoder import Encoder
-from fslcli.models.heads import CosineLayer
+from fslcli.models.heads import CosineLayer, cosine_scale
 from fslcli.models.losses import firth_loss
 from fslcli.settings.methods import LpftSettings
+
+MEANS_LOGIT_SCALE = 10.0
+"""Multiplies the cosines of a head that starts from the class means."""
 
 
 class SupportBatch(NamedTuple):
     images: Tensor
     """uint8 [image, side, side, 3]"""
     labels: Tensor
+
+
+def _class_means_probe(task: Task, hidden: Tensor | None) -> cosine.CosineProbe:
+    """A head that scores the cosine with each class's mean, after the `hidden` layer if any."""
+    features = task.support if hidden is None else (task.support @ hidden.mT).relu()
+    direction = l2_normalize(task.class_means(l2_normalize(features)))
+    gain = torch.full_like(direction[..., 0], MEANS_LOGIT_SCALE / cosine_scale(task.ways))
+    return cosine.CosineProbe(direction, gain, hidden)
 
 
 class Lpftfb(Objective):
@@ -56,6 +67,8 @@ class Lpftfb(Objective):
         assert task.images is not None
         probe = self.prefitted.get(task.rng.episodes[0]) or cosine.train(task, self.settings.lp)
         ft = self.settings.ft
+        if ft.from_means:
+            probe = _class_means_probe(task, probe.hidden)
         self.head.direction.copy_(probe.direction[0])
         self.head.gain.copy_(probe.gain[0])
         if self.hidden and probe.hidden is not None:

@@ -120,23 +120,45 @@ class TimSettings(MethodSettings):
 
 class Calibration(Settings):
     power: float = setting(0.5, "Signed power applied to support and query features.", gt=0)
+    normalise: bool = setting(
+        False, "Then normalise them, and take the base statistics from features treated alike."
+    )
     neighbours: int = setting(
         2, "The number of nearest base classes whose statistics calibrate a support image.", ge=1
     )
+    base_weight: float = setting(
+        1.0, "Weight of each of those classes' means, where the support image has 1.", ge=0
+    )
     spread: float = setting(0.21, "Added to every entry of the borrowed covariance.", ge=0)
     samples: int = setting(750, "Features sampled per class.", ge=0, le=100_000)
+    l2: float = setting(1.0, "The logistic regression's penalty: 1 / C in scikit-learn.", gt=0)
     firth: float = firth_setting(0.0)
 
 
+_TUNED_CALIBRATION = {
+    "power": 1.0,
+    "normalise": True,
+    "base_weight": 0.25,
+    "spread": 0.0,
+    "samples": 300,
+    "l2": 3.0,
+}
+"""Chosen on validation classes. The published values compare the square roots of support features
+with raw base means, which costs several points on features of another scale or sign."""
+
+
 def _calibration_defaults(context: Context) -> dict[str, Any]:
-    """A support set has no base classes, so each class is sampled from its own statistics."""
-    if not context.is_support:
-        return {}
-    return {"dc.neighbours": 1, "dc.power": 1.0, "dc.samples": min(750, 30_000 // context.way)}
+    values = dict(_TUNED_CALIBRATION) if context.preset == "fast" else {}
+    if context.is_support:
+        # There are no base classes, so each class is sampled from its own statistics.
+        samples = min(values.get("samples", 750), 30_000 // context.way)
+        values |= {"neighbours": 1, "power": 1.0, "samples": samples}
+    return {"dc": values}
 
 
 class DcSettings(MethodSettings):
     dc: Calibration = group(Calibration)
+    default_preset: ClassVar[str] = "fast"
 
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
@@ -198,6 +220,7 @@ class FineTuning(Settings):
     momentum: float = setting(0.0, "Momentum.", ge=0, lt=1)
     firth: float = firth_setting(0.0)
     frozen_share: float = frozen_setting()
+    from_means: bool = setting(False, "Start the head from the class means, not from the probe.")
     batch_statistics: bool = setting(
         False,
         "As in the authors' scripts, keep dropout on and normalise queries by their own batch: "
@@ -230,7 +253,9 @@ class LpftSettings(MethodSettings):
 class FinetuneSettings(LpftSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
-        return super().defaults(context) | {"lp.epochs": 0}
+        # A short schedule ends before a random head has learnt the classes.
+        from_means = context.preset == "fast"
+        return super().defaults(context) | {"lp.epochs": 0, "ft.from_means": from_means}
 
 
 class LpftfbSettings(LpftSettings):
@@ -300,6 +325,9 @@ class Student(Settings):
         1.0, "Weight of the support images' cross-entropy (FeLMi's beta).", ge=0
     )
     from_teacher: bool = setting(False, "Start the head from the teacher, not at random.")
+    batch_statistics: bool = setting(
+        True, "Train with dropout, and with BatchNorm on batch statistics, which replace its own."
+    )
     frozen_share: float = frozen_setting()
 
 
@@ -322,8 +350,13 @@ class HallucinationSettings(TeacherSettings):
                 "support_weight": 2.0,
                 "frozen_share": 0.5,
             }
+            if context.is_support:  # The full schedule overfits a pool of a few dozen images.
+                student |= {"steps": 30, "lr": 0.005, "batch_statistics": False}
         elif context.preset == "fast":
             student = _SHORT | {"steps": 12, "base_batch": 16, "lr": 0.002, "frozen_share": 0.75}
+            # The teacher's head fits features under the pretrained statistics. So few steps cannot
+            # refit it to those of the user's images.
+            student["batch_statistics"] = False
         elif context.pretrained_on == "glyphs":
             student = _SHORT
         return super().defaults(context) | {"student": student}

@@ -21,12 +21,14 @@ import fslcli
 from fslcli.engine.evaluation import Evaluation
 from fslcli.methods import METHODS
 from fslcli.models.resnet12 import ResNet12
+from fslcli.settings.methods import Calibration
 from tests.conftest import quick, write_classes
 
 ARRAYS = Path(__file__).with_name("arrays.npz")
 # A method that scores class names needs a text tower, which the tiny backbone here lacks.
 CASES = {name: (name, {}) for name in METHODS if "names" not in METHODS[name].needs} | {
     "auto-usual-features": ("auto", {"middle_layers": False}),
+    "dc-published": ("dc", {"dc": Calibration(samples=20).model_dump()}),
     "firth-mlp": ("firth", {"lp.head": "mlp"}),
     "lpftfb-calibrate": ("lpftfb", {"calibrate": True}),
     "lpftfb-batch-statistics": ("lpftfb", {"ft.batch_statistics": True}),

@@ -6,7 +6,7 @@ from fslcli.engine.task import Base
 from fslcli.methods import dc
 from fslcli.settings.methods import Calibration
 from tests import oracles
-from tests.synthetic import make_task
+from tests.synthetic import make_task, method_settings
 
 
 @pytest.mark.parametrize("class_size", [3, 40], ids=["singular", "full rank"])
@@ -43,3 +43,33 @@ def test_dc_predicts_as_the_plain_procedure_does_on_negative_features():
         for support, query in zip(task.support, task.query, strict=True)
     ]
     assert (ours.numpy() == theirs).mean() > 0.9
+
+
+def test_tuned_dc_predicts_as_a_plain_procedure_in_the_normalised_space():
+    random, settings = np.random.default_rng(0), method_settings("dc", preset="fast").dc
+    labels = np.arange(200) % 5
+    features = (9 * random.normal(size=(5, 12))[labels] + 6 * random.normal(size=(200, 12))).astype(
+        "f4"
+    )
+    task = make_task(3, [2] * 3, 12, base=Base(torch.tensor(features), labels))
+    settings = settings.model_copy(update={"samples": 6000, "l2": 60.0})
+    answers = dc.calibrate(task, settings)(task.query).softmax(2)
+    means, covariances = oracles.base_statistics(oracles.l2_normalize(features), labels)
+    for support, query, ours in zip(task.support.numpy(), task.query.numpy(), answers, strict=True):
+        rows = [support := oracles.l2_normalize(support)]
+        for vector in support:
+            nearest = np.linalg.norm(means - vector, axis=1).argsort()[:2]
+            mean = 2 / 3 * vector + 1 / 3 * means[nearest].mean(0)
+            rows.append(random.multivariate_normal(mean, covariances[nearest].mean(0), 3000))
+        classes = np.concatenate([task.classes, task.classes.repeat(3000)])
+        theirs = oracles.logistic(np.concatenate(rows), classes, C=1 / 60)
+        # Each side draws its own samples.
+        np.testing.assert_allclose(
+            ours, theirs.predict_proba(oracles.l2_normalize(query)), atol=0.04
+        )
+
+
+def test_the_paper_preset_keeps_dcs_published_values():
+    settings = method_settings("dc", preset="paper").dc
+    assert (settings.power, settings.spread, settings.samples) == (0.5, 0.21, 750)
+    assert (settings.normalise, settings.base_weight, settings.l2) == (False, 1, 1)

@@ -8,6 +8,10 @@ from PIL import Image
 
 from fslcli.data.augment import augment
 from fslcli.data.decode import to_square
+from fslcli.engine.fine_tuning import FineTuner
+from fslcli.methods import METHODS
+from fslcli.settings.base import build
+from fslcli.settings.methods import Context
 from tests import oracles
 from tests.fine_tuning import SMALL, SPEC, assert_same_steps, tuner_for
 from tests.synthetic import image_task, random_encoder, random_images
@@ -78,3 +82,18 @@ def test_base_and_support_images_stored_at_different_sizes_share_a_batch(encoder
         for images in (torch.from_numpy(stored), enlarged)
     )
     assert torch.equal(*(tuner_for(method, encoder, **SMALL)[0].fit(task).weight for task in tasks))
+
+
+@pytest.mark.parametrize("method", ["labelhalluc", "felmi"])
+@pytest.mark.parametrize("pretrained_on", ["", "cifar-fs"], ids=["timm", "ours"])
+def test_on_a_support_folder_the_student_starts_as_its_teacher(method, pretrained_on, encoder):
+    """Without learning it must stay so. Batch statistics alone would move its features."""
+    model = METHODS[method].settings_class()
+    defaults = model.defaults(Context("", pretrained_on, 16, 3, 2, "fast", is_support=True))
+    settings = build(model, defaults, SMALL, {"student": {"lr": 1e-12, "head_lr": 1e-12}})
+    tuner, task = (
+        FineTuner(METHODS[method].load(), encoder, 3, settings),
+        image_task(encoder, 3, 2, 9),
+    )
+    logits = tuner.fit(task)(tuner.objective.embed(task.images[0])[None])
+    torch.testing.assert_close(logits, task.teacher(task.support), atol=1e-4, rtol=0)

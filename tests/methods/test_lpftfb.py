@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import torch
+from sklearn.metrics.pairwise import cosine_similarity
 
 from fslcli.methods import cosine
 from tests import oracles
@@ -47,4 +49,18 @@ def test_lpftfb_takes_the_plain_loops_steps(method, head, name):
         theirs(tuned(images)),
         atol=1e-3,
         rtol=0,
+    )
+
+
+@pytest.mark.parametrize("head", ["cosine", "mlp"])
+def test_fast_finetune_starts_from_the_class_means(head):
+    encoder = random_encoder(**SPEC)
+    tuner, _ = tuner_for("finetune", encoder, preset="fast", lp={"head": head}, ft={"epochs": 0})
+    task = image_task(encoder, 3, 2, 8)
+    ours, features = tuner.fit(task), task.support[0].numpy()
+    if head == "mlp":
+        features = (features @ ours.hidden[0].numpy().T).clip(min=0)
+    means = oracles.l2_normalize(features).reshape(3, 2, -1).mean(1)
+    np.testing.assert_allclose(
+        ours(task.support)[0], 10 * cosine_similarity(features, means), atol=1e-4
     )
