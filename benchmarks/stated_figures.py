@@ -2,7 +2,7 @@
 
 python -m benchmarks.stated_figures FOLDER ...    Each folder has one folder of images per class.
 
-Uneven classes are measured only where every class has 100 images.
+Every class needs about 50 images.
 """
 
 import sys
@@ -24,9 +24,9 @@ from fslcli.pipeline.settings import resolve_method
 from fslcli.report.quality import accuracy_of
 from fslcli.runtime.memory import keep_freed_memory
 
-UNEVEN_SIZES = ((80, 3), (80, 1), (15, 5))
+UNEVEN_SIZES = ((30, 3), (30, 1), (15, 5))
 SUPPORT_SIZES = ((1,) * 5, (1, 1), (2,) * 5, (3, 3), (5,) * 5, (10, 3))
-DRAWS, PAIR_DRAWS = 100, 5
+DRAWS, PAIR_DRAWS = 40, 2
 
 
 class ImageSet:
@@ -66,9 +66,9 @@ class ImageSet:
             replace(tasks.split, features=features, labels=labels, class_names=names),
             np.arange(len(labels)),
         )
-        return CrossValidation(learner, TaskBuilder(split, None, 0, tasks.device), rows).run(
-            rows, folds
-        )
+        classes = torch.tensor([self.labels[members[0]] for members in support])
+        few = TaskBuilder(split, None, 0, tasks.device, tasks.names and tasks.names[classes])
+        return CrossValidation(learner, few, rows).run(rows, folds)
 
     def accuracy(self, method: str, result: ValidatedFit, queries: list[np.ndarray]) -> float:
         logits = result.fit.head(
@@ -161,6 +161,7 @@ def intervals_and_rejection(sets: list[ImageSet]) -> None:
         by_set = [
             np.mean([one_support_set(images, sizes, noise) for _ in range(DRAWS)], axis=0)
             for images in sets
+            if images.labels.max() + 1 >= len(sizes)
         ]
         covers, lost, others = 100 * np.transpose(by_set)
         cells = (
@@ -175,7 +176,7 @@ def intervals_and_rejection(sets: list[ImageSet]) -> None:
 def main() -> None:
     keep_freed_memory()
     sets = [ImageSet(Path(folder)) for folder in sys.argv[1:]]
-    uneven_classes([images for images in sets if np.bincount(images.labels).min() >= 100])
+    uneven_classes(sets)
     intervals_and_rejection(sets)
 
 

@@ -111,6 +111,9 @@ def _make_classifier(inputs: Inputs, config: Config) -> Path:
     print_notes(quality.summary_lines(classifier.info.report))
     if inputs.support:
         report_held_out(inputs.run, classifier, features, inputs.support.held_out)
+    if classifier.info.report["confused"]:
+        hint = "To see these photos: fsl predict CLASSIFIER FOLDER --evaluate -o report.html"
+        print_notes([hint])
     return classifier.path
 
 

@@ -134,10 +134,11 @@ def _file_details(file: File, space: Workspace) -> Iterator[str]:
     yield from (
         f"  /{name} {list(shape)}"
         for name, shape in file.shapes.items()
-        if not name.startswith("weights/")
+        if not name.startswith(("weights/", "text/"))
     )
-    if weights := sum(name.startswith("weights/") for name in file.shapes):
-        yield f"  /weights: {weights} tensors"
+    for network in ("weights", "text"):
+        if count := sum(name.startswith(f"{network}/") for name in file.shapes):
+            yield f"  /{network}: {count} tensors"
     yield "Settings:"
     yield from (f"  {key} = {value}" for key, value in file.settings.items())
 
