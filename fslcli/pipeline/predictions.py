@@ -1,7 +1,6 @@
 """Running a classifier file on images, and scoring it on labelled ones."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fslcli.data.class_names import loose_spelling
 from fslcli.data.folders import counted
 from fslcli.data.labelled import LabelledImage
 from fslcli.data.photos import content_hashes
@@ -124,15 +124,11 @@ def with_matched_labels(images: list[LabelledImage], classes: list[str]) -> list
 
     Case and separators may differ, and so may the outer folders of a nested name.
     """
-
-    def loose(name: str) -> str:
-        return "/" + re.sub(r"[\s_-]+", " ", name.casefold()) + "/"
-
     labels = {image.label for image in images}
-    free = {name: loose(name) for name in classes if name not in labels}
+    free = {name: loose_spelling(name) for name in classes if name not in labels}
     matches = {}
     for label in sorted(labels - set(classes)):
-        text = loose(label)
+        text = loose_spelling(label)
         fitting = [name for name, other in free.items() if text in other or other in text]
         if len(fitting) == 1:
             matches[label] = fitting[0]
