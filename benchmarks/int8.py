@@ -23,7 +23,8 @@ from fslcli.pipeline.inputs import InputFlags
 from fslcli.pipeline.learners import load_learner
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import resolve_method
-from fslcli.settings.backbones import full_name, members_of
+from fslcli.settings.backbones import full_name
+from fslcli.store.file import digest
 from fslcli.store.kinds import FeaturesFile
 
 DRAWS = 20
@@ -37,7 +38,8 @@ COLUMNS = {
 
 
 def float_features(run: Run, file: FeaturesFile, paths: list[str]) -> np.ndarray:
-    saved = run.workspace.root / f"float32-{file.key[:12]}.npy"
+    key = digest(file.inputs["backbone"]["fingerprint"], file.read_names("novel/hashes"))
+    saved = run.workspace.root / f"float32-{key[:12]}.npy"
     if not saved.exists():
         backbone, info = backbone_of(run.workspace, file), file.backbone
         extractor = OnnxExtractor(graphs.graph_for(backbone), backbone.read_group("weights"), False)
@@ -52,7 +54,9 @@ def measure(backbone: str, folder: Path) -> dict[int, dict[str, float]]:
     file, config = inputs.features(), resolve_method(inputs, "auto", None, {})
     learner, in_int8 = load_learner(run, file, config)
     exact = float_features(run, file, inputs.support.photos.paths)
-    in_float = TaskBuilder(replace(in_int8.split, features=exact), None, 0, in_int8.device)
+    in_float = TaskBuilder(
+        replace(in_int8.split, features=exact), None, 0, in_int8.device, in_int8.names
+    )
     labels, results = in_int8.split.labels, {}
 
     def fitted(tasks: TaskBuilder, support: np.ndarray):
@@ -90,13 +94,14 @@ def measure(backbone: str, folder: Path) -> dict[int, dict[str, float]]:
 
 def main() -> None:
     backbone, *folders = sys.argv[1:]
-    extractors.INT8_NETWORKS.update(members_of(full_name(backbone)))  # So that others can be tried.
+    extractors.INT8_BACKBONES.add(full_name(backbone))  # So that others can be tried.
     results = {folder: measure(backbone, Path(folder)) for folder in folders}
     for shot in (1, 5):
         print(f"\n| {shot}-shot | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
         rows = {folder: list(result[shot].values()) for folder, result in results.items()}
         table = list(rows.values())
         rows |= {"Mean": np.mean(table, 0), "Median": np.median(table, 0)}
+        rows["Lowest"] = np.min(table, 0)
         for name, values in rows.items():
             print(f"| {name} | {' | '.join(map(format, values, COLUMNS.values()))} |")
 

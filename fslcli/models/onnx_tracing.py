@@ -1,5 +1,6 @@
 """Making ONNX graphs from torch modules."""
 
+import io
 import logging
 import warnings
 from typing import Any
@@ -8,8 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fslcli.models.multi_layer import MultiLayerFeatures
-from fslcli.models.onnx_graph import OPSET, WEIGHT_PREFIX, BackboneGraph
+from fslcli.models.onnx_graph import OPSET, WEIGHT_PREFIX, BackboneGraph, protos
 from fslcli.models.quantised import SCALE_SUFFIX, dequantise, quantise
+
+NETWORK_PREFIX = "encoder.network."
+TORCHSCRIPT_OPSET = 20
+"""The last that the older exporter writes. Its operators mean the same in `OPSET`."""
 
 
 def to_onnx(module: nn.Module, example: Tensor, outputs: list[str], **options: Any) -> Any:
@@ -30,15 +35,18 @@ def to_onnx(module: nn.Module, example: Tensor, outputs: list[str], **options: A
     return program.model
 
 
+def _blank_image(layers: MultiLayerFeatures) -> Tensor:
+    side = layers.encoder.spec.side
+    return torch.zeros(1, side, side, 3, dtype=torch.uint8)
+
+
 def trace_backbone(layers: MultiLayerFeatures) -> BackboneGraph:
     """The graph for one image. Fixed shapes and no optimiser make the export much quicker."""
     from onnxscript import ir, optimizer
 
-    side = layers.encoder.spec.side
-    example = torch.zeros(1, side, side, 3, dtype=torch.uint8)
-    model = to_onnx(layers, example, ["features"], opset_version=OPSET, optimize=False)
+    model = to_onnx(layers, _blank_image(layers), ["features"], opset_version=OPSET, optimize=False)
     for name in layers.encoder.network.state_dict():
-        if weight := model.graph.initializers.pop(f"encoder.network.{name}", None):
+        if weight := model.graph.initializers.pop(NETWORK_PREFIX + name, None):
             weight.name, weight.const_value = WEIGHT_PREFIX + name, None
             model.graph.inputs.append(weight)
     # onnxruntime fuses a convolution with its BatchNorm only once the zero bias is a constant.
@@ -48,6 +56,36 @@ def trace_backbone(layers: MultiLayerFeatures) -> BackboneGraph:
     for part in (graph, *graph.input, *graph.output, *graph.initializer, *graph.node):
         part.ClearField("metadata_props")
     graph.ClearField("value_info")
+    return BackboneGraph(graph, layers.sizes())
+
+
+def trace_with_torchscript(layers: MultiLayerFeatures) -> BackboneGraph:
+    """The same in under half the time, with torch's older and deprecated exporter.
+
+    It records whichever branch the example takes, so it suits only networks that have none.
+    """
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), io.BytesIO() as file:
+        torch.onnx.export(
+            layers.eval(),
+            (_blank_image(layers),),
+            file,  # type: ignore[arg-type]
+            input_names=["images"],
+            output_names=["features"],
+            opset_version=TORCHSCRIPT_OPSET,
+            dynamo=False,
+            export_params=False,
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+        graph = protos().ModelProto.FromString(file.getvalue()).graph
+    weights = {
+        NETWORK_PREFIX + name: WEIGHT_PREFIX + name for name in layers.encoder.network.state_dict()
+    }
+    for value in graph.input:
+        value.name = weights.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [weights.get(name, name) for name in node.input]
+        node.ClearField("name")
     return BackboneGraph(graph, layers.sizes())
 
 
@@ -72,7 +110,7 @@ def store_in_int8(model: Any) -> dict[str, Tensor]:
     graph, rounded = model.graph, {}
     for name, weight in list(graph.initializers.items()):
         array = weight.const_value.numpy()
-        if "encoder.network." not in name or array.ndim < 2 or len(array) == 1:
+        if NETWORK_PREFIX not in name or array.ndim < 2 or len(array) == 1:
             continue
         stored = quantise({name: array.reshape(len(array), -1)})
         if (scales := stored.get(name + SCALE_SUFFIX)) is None:

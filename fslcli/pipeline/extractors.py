@@ -13,11 +13,11 @@ from fslcli.pipeline import graphs
 from fslcli.pipeline.run import Run
 from fslcli.runtime.gpu_driver import runs_on_cpu
 from fslcli.runtime.progress import note
-from fslcli.settings.backbones import DINOV2_B, DINOV2_S, is_own, members_of
+from fslcli.settings.backbones import full_name, is_own
 from fslcli.settings.images import BackboneSpec
 from fslcli.store.kinds import BackboneFile, ClassifierFile
 
-INT8_NETWORKS = {DINOV2_S, DINOV2_B, "clip_vit_b32"}
+INT8_BACKBONES = {full_name(name) for name in ("small", "default")}
 """Those for which `benchmarks.int8` finds that int8 costs under 0.3 points."""
 
 
@@ -33,7 +33,7 @@ def _onnxruntime_precision(run: Run, spec: BackboneSpec) -> str | None:
     """None where torch runs the backbone: on a GPU, and in a precision that the user named."""
     if run.precision != "auto" or not runs_on_cpu(run.device):
         return None
-    return "int8" if INT8_NETWORKS.issuperset(members_of(spec.name)) else "float32"
+    return "int8" if spec.name in INT8_BACKBONES else "float32"
 
 
 def arithmetic_for(run: Run, spec: BackboneSpec) -> tuple[object, ...]:

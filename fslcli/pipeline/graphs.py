@@ -10,7 +10,7 @@ from fslcli.errors import UserError
 from fslcli.models.onnx_graph import BackboneGraph
 from fslcli.pipeline.run import Run
 from fslcli.runtime.progress import note
-from fslcli.settings.backbones import is_own
+from fslcli.settings.backbones import NAMED, full_name, is_own
 from fslcli.store.atomic import replacing
 from fslcli.store.file import digest
 from fslcli.store.kinds import BackboneFile, ClassifierFile
@@ -77,22 +77,25 @@ def _trace(file: BackboneFile | ClassifierFile) -> BackboneGraph | None:
     """The graph, if it passes the check of stored graphs and reproduces the network."""
     note(f"Preparing {file.backbone.title} for onnxruntime, which is done once.")
     from fslcli.engine.extraction import Extractor
-    from fslcli.models.onnx_tracing import trace_backbone
+    from fslcli.models.onnx_tracing import trace_backbone, trace_with_torchscript
     from fslcli.runtime.device import choose_runtime
 
     extractor = Extractor(file.load_encoder(choose_runtime("cpu", "float32")), middle=True)
     assert extractor.layers
     side = file.backbone.spec.side
     image = np.random.default_rng(0).integers(0, 256, (1, side, side, 3), np.uint8)
-    try:
-        graph = BackboneGraph.from_bytes(trace_backbone(extractor.layers).to_bytes())
-        features = OnnxExtractor(graph, file.read_group("weights"), int8=False).features(image)
+    # The older exporter saves the first `fsl adapt` a fifth of its time, while torch still has it.
+    is_named = file.backbone.spec.name in map(full_name, NAMED)
+    for trace in (trace_with_torchscript, trace_backbone) if is_named else (trace_backbone,):
+        try:
+            graph = BackboneGraph.from_bytes(trace(extractor.layers).to_bytes())
+            features = OnnxExtractor(graph, file.read_group("weights"), int8=False).features(image)
+        except MemoryError:
+            raise
+        except Exception:  # The exporters and onnxruntime raise many kinds, for what they lack.
+            continue
         expected = extractor.features(image)
         if np.linalg.norm(features - expected) <= MAX_RELATIVE_ERROR * np.linalg.norm(expected):
             return graph
-    except MemoryError:
-        raise
-    except Exception:  # The exporter and onnxruntime raise many kinds, for what they lack.
-        pass
     note(f"{file.backbone.title} does not export to ONNX, so torch runs it.")
     return None
