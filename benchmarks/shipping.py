@@ -3,12 +3,13 @@
 The reference is `fsl predict --precision float32`. Each export gets whole decoded images.
 """
 
+import io
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 import fslcli
 from fslcli.data.decode import load_square
@@ -23,7 +24,11 @@ from fslcli.store.kinds import ClassifierFile
 def as_the_snippet_decodes(path: str, side: int) -> np.ndarray:
     image = Image.open(path)
     image.draft(None, (3 * side // 2, 3 * side // 2))
-    return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "RGB" and (profile := image.info.get("icc_profile")):
+        srgb = ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb)
+    return np.asarray(image.convert("RGB"))
 
 
 def main() -> None:

@@ -112,6 +112,8 @@ def store_in_int8(model: Any) -> dict[str, Tensor]:
         array = weight.const_value.numpy()
         if NETWORK_PREFIX not in name or array.ndim < 2 or len(array) == 1:
             continue
+        if array.ndim == 4 and array.shape[1] == 3:
+            continue  # The layer that takes the pixels. Every other one amplifies its rounding.
         stored = quantise({name: array.reshape(len(array), -1)})
         if (scales := stored.get(name + SCALE_SUFFIX)) is None:
             continue
