@@ -6,13 +6,11 @@ on labelled validation images, so "tuned" is the better of the two under whichev
 on the set's very queries.
 """
 
-import argparse
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import timm
@@ -21,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torchvision.transforms.functional import normalize
 
-from benchmarks.photo_sets import CPU, PhotoSet, first, load_sets, print_table
+from benchmarks.photo_sets import CPU, PhotoSet, argument_parser, first, load_sets, print_table
 from fslcli.data.decode import open_picture, to_square
 from fslcli.engine.cross_validation import ValidatedFit
 from fslcli.engine.task_builder import TaskBuilder
@@ -128,9 +126,7 @@ def alone(photos: PhotoSet, shot: int, draws: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="+", type=Path)
-    parser.add_argument("--draws", type=int, default=20)
+    parser = argument_parser(__doc__)
     parser.add_argument("--backbone", help="Measure `auto` alone, with this backbone.")
     arguments = parser.parse_args()
     sets = load_sets(arguments.sets, arguments.backbone or "default")

@@ -4,15 +4,13 @@ Each set also needs `translated.csv`, a table of class and description in anothe
 that are numbers are not embedded at all, so they give exactly the result of no names.
 """
 
-import argparse
 from collections import defaultdict
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.photo_sets import PhotoSet, first, load_sets, print_table
+from benchmarks.photo_sets import PhotoSet, argument_parser, first, load_sets, print_table
 from fslcli.engine.task import Names
 
 
@@ -35,10 +33,7 @@ def gains(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="+", type=Path)
-    parser.add_argument("--draws", type=int, default=20)
-    arguments = parser.parse_args()
+    arguments = argument_parser(__doc__).parse_args()
     sets = load_sets(arguments.sets)
     translated = {
         folder.name: PhotoSet.load(folder, descriptions=folder / "translated.csv").names

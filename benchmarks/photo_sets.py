@@ -4,6 +4,7 @@ A set is a folder with `pool/CLASS/` and `test/CLASS/`. Support sets and unlabel
 the pool, and every test image is a query.
 """
 
+import argparse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -110,6 +111,13 @@ def first(draw: Sequence[np.ndarray], shot: int) -> np.ndarray:
 
 def load_sets(folders: Sequence[Path], backbone: str = "default") -> list[PhotoSet]:
     return [PhotoSet.load(folder, backbone) for folder in folders]
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sets", nargs="+", type=Path)
+    parser.add_argument("--draws", type=int, default=20)
+    return parser
 
 
 def print_table(

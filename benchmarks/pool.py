@@ -6,15 +6,13 @@
 - Near strangers: the same, but the strangers are a third of the set's own classes.
 """
 
-import argparse
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.photo_sets import PhotoSet, first, load_sets, print_table
+from benchmarks.photo_sets import PhotoSet, argument_parser, first, load_sets, print_table
 
 
 def gains(
@@ -45,10 +43,7 @@ def gains(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="+", type=Path)
-    parser.add_argument("--draws", type=int, default=20)
-    arguments = parser.parse_args()
+    arguments = argument_parser(__doc__).parse_args()
     sets = load_sets(arguments.sets)
     for with_names in (False, True):
         for shot in (1, 5):
