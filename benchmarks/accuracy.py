@@ -132,7 +132,9 @@ def main() -> None:
     sets = load_sets(arguments.sets, arguments.backbone or "default")
     measure, shots = (alone, (1, 5)) if arguments.backbone else (beside_peers, (1, 5, 20))
     for shot in shots:
-        print_table(f"{shot}-shot", sets, partial(measure, shot=shot, draws=arguments.draws))
+        # Support sets of 20 from a pool of 30 differ little, so fewer of them do.
+        draws = arguments.draws // 4 if shot == 20 else arguments.draws
+        print_table(f"{shot}-shot", sets, partial(measure, shot=shot, draws=draws))
 
 
 if __name__ == "__main__":

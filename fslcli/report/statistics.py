@@ -59,11 +59,16 @@ def balanced_accuracy(
     """The mean of the classes' recalls and its 95% interval, in percent.
 
     The interval is Wilson's for Kish's effective number of images, which the smallest classes
-    dominate: 80 and 3 images tell as much as 6 and 6. Folds train on fewer images than the final
-    classifier does, so after cross-validation the upper end allows for one error fewer.
+    dominate: 80 and 3 images tell as much as 6 and 6.
+
+    In cross-validation each image is also trained on, so errors are not independent, and the images
+    count for half. Folds train on fewer images than the final classifier does, so the upper end
+    allows for one error fewer.
     """
     mean = float(np.mean(np.divide(right, counts)))
     effective_count = len(counts) ** 2 / float(np.sum(np.divide(1, counts)))
+    if is_cross_validated:
+        effective_count /= 2
     low, high = wilson(mean * effective_count, effective_count)
     if is_cross_validated:
         high = wilson(min(mean * effective_count + 1, effective_count), effective_count)[1]
