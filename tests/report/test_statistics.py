@@ -50,8 +50,8 @@ def test_the_interval_of_balanced_accuracy_covers_the_truth(recalls, counts):
     assert np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])) > 0.93
 
 
-def test_after_cross_validation_the_upper_end_allows_for_one_error_fewer():
-    _, (low, high) = balanced_accuracy([4, 3], [5, 5], is_cross_validated=True)
+def test_after_cross_validation_images_count_half_and_one_error_fewer_is_allowed():
+    _, (low, high) = balanced_accuracy([8, 6], [10, 10], is_cross_validated=True)
     assert low == pytest.approx(100 * stats.binomtest(7, 10).proportion_ci(method="wilson").low)
     assert high == pytest.approx(100 * stats.binomtest(8, 10).proportion_ci(method="wilson").high)
 
