@@ -133,6 +133,21 @@ def test_true_names_help_and_shuffled_or_missing_ones_do_no_harm(shot):
     assert with_names(directions * (torch.arange(6) < 3)[:, None]) > plain
 
 
+@pytest.mark.parametrize("shot", [1, 2])
+def test_true_names_help_with_hundreds_of_classes(shot):
+    task, truth, directions, _ = clusters(shot, episodes=1, ways=300, noise=1.0)
+    names = Names(directions[None], slice(32), 20.0)
+    assert accuracy(task, truth, names=names) > accuracy(task, truth) + 1
+
+
+def test_a_pool_beside_identical_support_images_gives_finite_weights():
+    task, truth, _, sample = clusters(2, episodes=5, ways=2)
+    pool = sample(truth.repeat(3)).float()
+    blank = replace(task, support=1 + 1e-6 * task.support, pool=pool)
+    head = auto.fit(blank, AutoSettings())
+    assert head.weight.isfinite().all() and head.bias.isfinite().all()
+
+
 def test_a_pool_helps_even_with_strangers_and_uneven_classes():
     task, truth, _, sample = clusters(1, episodes=10, noise=1.3)
     strangers = clusters(1, episodes=1, noise=1.3, seed=1)[0].query[0, :40]

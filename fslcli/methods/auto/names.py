@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fslcli.engine.calibration import balanced_weights
 from fslcli.engine.task import Names, Task
-from fslcli.methods.auto.comparison import MAX_IMAGES, HeldOut, posterior
+from fslcli.methods.auto.comparison import MAX_CLASSES, MAX_IMAGES, HeldOut, posterior
 from fslcli.methods.auto.features import Linear, ScaledFeatures, first_rows
 
 SCALES, SCALE_PRIOR = (0, 0.25, 0.5, 1, 2, 3), (0.5, 0.1, 0.1, 0.1, 0.1, 0.1)
@@ -28,10 +28,7 @@ def with_names(
     """The images' classifier and the names', at scales at which their logits can be added."""
     weight = _zero_shot_weight(features, names)
     weight = WEIGHT * _trust(weight, features, task) * weight
-    # Where the names take one class for another, the images' classifier takes that back.
-    name_scores, visual_scores = features.means @ weight.T, visual(features.means)
-    errors = name_scores - _margin(name_scores) * (torch.eye(task.ways).to(weight) - 1 / task.ways)
-    correction = CORRECTION * errors / _margin(visual_scores).clamp(min=1e-6)
+    correction = _correction(weight, visual, features)
     text = Linear(weight - correction.T @ visual.weight, -visual.bias @ correction)
     if held_out is None:
         return visual, text
@@ -44,7 +41,22 @@ def with_names(
     sums = logits + multiples[:, None, None] * text_logits
     weights, temperatures = posterior(sums, held_out.truth, task.tensor(np.array(HANDICAPS)))
     factors = weights * temperatures
-    return visual.times(factors.sum()), text.times(factors @ multiples)
+    # Fitted to all classes, the images' logits are flatter than they were on the sample compared.
+    compared_share = len(held_out.classes) / task.ways
+    return visual.times(factors.sum()), text.times(factors @ multiples * compared_share)
+
+
+def _correction(weight: Tensor, visual: Linear, features: ScaledFeatures) -> Tensor:
+    """[class, class]: where the names take one class for another, `visual` takes that back.
+
+    Each class adds a term to every other, so with very many classes the sum would overshoot.
+    """
+    ways = len(weight)
+    if ways > MAX_CLASSES:
+        return weight.new_zeros(ways, ways)
+    name_scores, visual_scores = features.means @ weight.T, visual(features.means)
+    errors = name_scores - _margin(name_scores) * (torch.eye(ways).to(weight) - 1 / ways)
+    return CORRECTION * errors / _margin(visual_scores).clamp(min=1e-6)
 
 
 def _zero_shot_weight(features: ScaledFeatures, names: Names) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fslcli.engine.task import Task
 from fslcli.methods.auto.features import Linear, ScaledFeatures, first_rows
+from fslcli.solvers.discriminant import ROUNDING
 
 NEIGHBOURS, SPREAD = 5, 0.85
 """Each image is linked to this many others, and passes this share of its labels on to them."""
@@ -78,7 +79,8 @@ def _ridge(kernel: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Te
     weights = weights * (targets @ (class_weights.mean() / class_weights))
     averaging, roots = weights / weights.sum(), weights.sqrt()[:, None]
     system = _centred(kernel, averaging).mul_(roots).mul_(roots.T)
-    system.diagonal().add_(RIDGE)
+    # Beside a support set that hardly varies, the pool's features are huge, and so is rounding.
+    system.diagonal().add_((ROUNDING * weights @ kernel.diagonal()).clamp(min=RIDGE))
     centred_targets = roots * (targets - 1 / targets.shape[1])
     coefficients = roots * torch.cholesky_solve(centred_targets, torch.linalg.cholesky_ex(system).L)
     coefficients -= averaging[:, None] * coefficients.sum(0)
