@@ -150,7 +150,10 @@ class CrossValidation:
             if not self.learner.method.weighs_classes:
                 head = without_size_bias(head, task)
         else:
-            raise UserError("A classifier file holds a linear head, and this method returns none.")
+            raise UserError(
+                "A classifier file holds a linear head, and this method returns none. It runs only "
+                "on episodes, as in `fsl benchmark --dataset FOLDER`."
+            )
         groups = self.tasks.split.groups
         usual_features = features[rows, : sum(groups[0]) if groups else None]
         if not (head.weight.isfinite().all() and usual_features.isfinite().all()):

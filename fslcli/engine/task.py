@@ -112,12 +112,17 @@ class Task:
         )
 
     def required_names(self) -> Names:
+        """The names, with the mean of the others for each one that has no words."""
         if self.names is None:
             raise UserError(
                 "This method needs a backbone with a text tower. Add `--backbone clip`, "
                 "`--backbone default` or `--backbone large`."
             )
-        return self.names
+        # Every name has a cosine well above 0, so a class without words would never be chosen.
+        embeddings = self.names.embeddings
+        has_words = embeddings.any(-1, keepdim=True)
+        mean = embeddings.sum(-2, keepdim=True) / has_words.sum(-2, keepdim=True).clamp(min=1)
+        return replace(self.names, embeddings=torch.where(has_words, embeddings, mean))
 
     @cached_property
     def one_hot(self) -> Tensor:
