@@ -87,11 +87,14 @@ def with_earlier_copies(
     _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
     directions, nearest = l2_normalize(torch.tensor(features)), rows.copy()
     sample = directions[np.random.default_rng(0).choice(rows[~is_new], 4 * REFERENCE_PAIRS)]
-    for row in rows[is_new]:
-        if len(candidates := rows[~is_new & (labels == labels[row])]):
-            distance, closest = (1 - directions[candidates] @ directions[row]).min(0)
-            if distance <= RELATIVE_BY_FEATURES * (1 - sample @ directions[row]).median():
-                nearest[row] = candidates[int(closest)]
+    limits = RELATIVE_BY_FEATURES * (1 - directions @ sample.T).median(1).values
+    for label in np.intersect1d(labels[is_new], labels[~is_new]):
+        added, candidates = rows[is_new & (labels == label)], rows[~is_new & (labels == label)]
+        known = directions[candidates]
+        for block in np.split(added, range(ROWS_PER_BLOCK, len(added), ROWS_PER_BLOCK)):
+            cosines, closest = (directions[block] @ known.T).max(1)
+            is_copy = (1 - cosines <= limits[block]).numpy()
+            nearest[block[is_copy]] = candidates[closest.numpy()[is_copy]]
     linked = np.concatenate([first_rows[group_of_row], nearest])
     return Copies(_components(len(rows), np.tile(rows, 2), linked), new.uniform_classes)
 

@@ -1,6 +1,8 @@
 """Class names for a text tower: the table that describes them, and their embeddings."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,33 +17,61 @@ from fslcli.store.kinds import BackboneFile
 if TYPE_CHECKING:
     from fslcli.engine.task import Names
 
+Pairs = Sequence[tuple[str, str]]
+"""Classes with their descriptions."""
 COLUMNS = {
     "class": (*LABEL_COLUMNS, "folder", "name", "id"),
     "description": ("description", "descriptions", "text", "prompt"),
 }
 
 
-def read_descriptions(path: Path) -> list[tuple[str, str]]:
-    """Pairs of a class and its description. A class may have several rows, or none."""
+def read_descriptions(path: Path) -> Pairs:
+    """A class may have several rows, or none."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Descriptions are a table of class and description.")
     rows = read_columns(path, COLUMNS, {})
-    return sorted({(row.cell(0), row.cell(1)) for row in rows if row.cell(1)})
+    if not (pairs := {(row.cell(0), row.cell(1)) for row in rows if row.cell(1)}):
+        raise UserError(f"{path} describes no class: its column of descriptions is empty.")
+    return sorted(pairs)
 
 
-def matched_descriptions(
-    pairs: Sequence[tuple[str, str]], classes: list[str]
-) -> list[tuple[str, str]]:
-    """The pairs with the classes spelt as in `classes`. A spreadsheet turns 007 into 7."""
+@cache
+def _loose(name: str) -> str:
+    """A spreadsheet turns 007 into 7."""
+    return as_words(name) or name.lstrip("0")
 
-    def loose(name: str) -> str:
-        return as_words(name) or name.lstrip("0")
 
-    matched = []
-    for name, description in pairs:
-        alike = [name] if name in classes else [it for it in classes if loose(it) == loose(name)]
-        if len(alike) == 1:
-            matched.append((alike[0], description))
+def _classes_meant(name: str, classes: list[str]) -> list[str]:
+    """Numbers in front may be left out, but 50_dollars does not stand for 100_dollars."""
+    if name in classes:
+        return [name]
+    alike = [other for other in classes if _loose(other) == _loose(name)]
+    numbers = _numbers(name)
+    return [other for other in alike if not numbers or _numbers(other) in ([], numbers)]
+
+
+def _numbers(name: str) -> list[str]:
+    return re.findall(r"[1-9]\d*", name)
+
+
+def updated_descriptions(earlier: Pairs, new: Pairs, classes: list[str]) -> Pairs:
+    """A growing classifier keeps the descriptions of the classes that `new` leaves out."""
+    described = {name for name, _ in matched_descriptions(new, classes)}
+    kept = [
+        (name, words)
+        for name, words in earlier
+        if described.isdisjoint(_classes_meant(name, classes))
+    ]
+    return tuple(sorted({*kept, *new}))
+
+
+def matched_descriptions(pairs: Pairs, classes: list[str]) -> Pairs:
+    """The pairs with the classes spelt as in `classes`."""
+    matched = [
+        (meant[0], description)
+        for name, description in pairs
+        if len(meant := _classes_meant(name, classes)) == 1
+    ]
     if pairs and not matched:
         raise unknown("class in the descriptions", pairs[0][0], classes)
     return matched

@@ -48,9 +48,11 @@ def classifier_for(
 
 
 def _copies(run: Run, features: FeaturesFile) -> "Copies":
-    from fslcli.engine.copies import find_copies, with_earlier_copies
+    from fslcli.engine.copies import Copies, find_copies, with_earlier_copies
 
     support, rows = features.split("novel"), rows_with_thumbnails(features)
+    if not len(rows):  # A classifier grew by a pool alone, or by other labels for its own images.
+        return Copies(features.read("novel/earlier_originals"), [])
     if "novel/thumbnails" in features.shapes:
         thumbnails = features.map("novel/thumbnails")
     else:  # A labels file from 1.0.0 leads to features without them, but with their images.

@@ -82,9 +82,9 @@ def _copies_of_support(
     decode = partial(decode_with_thumbnail, features.backbone)
     decoded = zip(known, thread_map(decode, (images[row].path for row in known)), strict=True)
     thumbnails = {row: result[1] for row, result in decoded if isinstance(result, tuple)}
-    if not thumbnails:
-        return set()
     seen, support_hashes = rows_with_thumbnails(features), features.read_names("novel/hashes")
+    if not (thumbnails and len(seen)):
+        return set()
     originals = find_copies(
         np.concatenate([features.map("novel/thumbnails"), np.stack(list(thumbnails.values()))]),
         np.array([*support.labels[seen], *(label_of[images[row].label] for row in thumbnails)]),

@@ -13,7 +13,7 @@ import numpy as np
 from fslcli.engine.method import Method
 from fslcli.errors import UserError, unknown
 from fslcli.methods import METHODS, find_method
-from fslcli.pipeline.class_names import read_descriptions
+from fslcli.pipeline.class_names import read_descriptions, updated_descriptions
 from fslcli.pipeline.inputs import Inputs, split_overrides
 from fslcli.settings.base import Overrides, as_toml, build, values_of
 from fslcli.settings.episodes import MAX_SHOTS, OMITTED_WHEN_OFF
@@ -67,9 +67,14 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
         settings = _resolve(inputs, name, method, preset, given)
         return Config(name, method, settings, input_toml=inputs.settings_toml(), preset=preset)
 
-    given = _earlier_choices(inputs, name, method, preset) | given
+    earlier = _earlier_choices(inputs, name, method, preset)
+    given = earlier | given
     folds = given.pop("folds", 2 if method.fine_tunes else 5)
     settings = _resolve(inputs, name, method, preset, given)
+    if inputs.support and (new := getattr(settings, "descriptions", ())):
+        kept = earlier.get("descriptions", ())
+        descriptions = updated_descriptions(kept, new, inputs.support.photos.classes)
+        settings = settings.model_copy(update={"descriptions": descriptions})
     if method.is_transductive(settings):
         raise UserError(
             f"{name} is transductive here: it needs its queries beforehand, so it cannot make a "

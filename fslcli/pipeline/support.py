@@ -65,6 +65,8 @@ class SupportSet:
         if unlabeled:
             pool = read_pool(Path(unlabeled), skipped := Skipped()).joined(pool)
             print_notes(skipped.notes())
+        if earlier and not unlabeled and len(photos.hashes) == len(known):
+            raise UserError("The classifier was already trained on all of these images.")
         name = as_text(source.resolve().stem)
         return cls(name, photos, pool, held_out, settings.value_range, earlier)
 
@@ -74,6 +76,11 @@ class SupportSet:
         if self.earlier:
             return self.earlier.file.backbone.decoding
         return decoding_for(self.photos.paths, self.pixel_range)
+
+    @property
+    def inherits_pool(self) -> bool:
+        """Whether the pool is only that of the growing classifier, without --unlabeled."""
+        return bool(self.pool and self.earlier and self.pool is self.earlier.pool)
 
     @property
     def splits(self) -> dict[str, Photos]:
@@ -88,11 +95,12 @@ class SupportSet:
 
 
 def _check_spelling(images: list[LabelledImage], classes: list[str]) -> None:
-    """`Owl` beside a known `owl` or `birds/owl` may be that class, or a new one."""
+    """`Owl`, `owl` and `birds/owl` may be one class, or several."""
     known = {name: loose_spelling(name) for name in classes}
     for label in sorted({image.label for image in images} - set(classes)):
+        new = loose_spelling(label)
         for name, spelling in known.items():
-            if spelling.endswith(loose_spelling(label)):
+            if spelling.endswith(new) or new.endswith(spelling):
                 raise UserError(
                     f"The classifier has the class '{name}', and the new images have '{label}'. "
                     "If these are one class, give them in a folder or a table under the first "

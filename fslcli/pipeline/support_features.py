@@ -85,11 +85,10 @@ class _FeatureSource:
         photos, earlier = self.support.photos, self.support.earlier
         originals = earlier.originals(photos) if earlier else np.full(len(photos.hashes), NEW)
         new = photos.select(np.flatnonzero(originals == NEW).tolist())
-        if not new.hashes:
-            raise UserError("The classifier was already trained on all of these images.")
         self.cache.add_missing(dict(zip(new.hashes, new.paths, strict=True)), "support set")
         arrays = self._arrays(photos) | {"paths": photos.names, "hashes": photos.hashes}
-        arrays["thumbnails"] = self.cache.thumbnails(new.hashes)
+        if new.hashes:
+            arrays["thumbnails"] = self.cache.thumbnails(new.hashes)
         return arrays | ({"earlier_originals": originals} if earlier else {})
 
     def whole_pool_arrays(self, pool: Photos) -> Arrays:

@@ -10,16 +10,20 @@ from fslcli.pipeline.backbones import backbone_from_classifier
 from fslcli.pipeline.classifiers import classifier_for
 from fslcli.pipeline.growth import EarlierImages
 from fslcli.pipeline.held_out import report_held_out
-from fslcli.pipeline.inputs import InputFlags, Inputs
+from fslcli.pipeline.inputs import InputFlags, Inputs, split_overrides
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.own_backbones import names_code
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
 from fslcli.pipeline.settings import Config, resolve_method
+from fslcli.pipeline.support import SupportSet
 from fslcli.report import quality
-from fslcli.settings.base import Overrides, flatten, with_flags
+from fslcli.runtime.progress import note
+from fslcli.settings.base import Overrides, build, with_flags
 from fslcli.settings.episodes import episode_flags
+from fslcli.settings.images import InputSettings
 from fslcli.store.file import File
+from fslcli.store.info import BackboneInfo
 from fslcli.store.kinds import ClassifierFile
 
 
@@ -68,40 +72,67 @@ def _find_inputs(
     run: Run, flags: InputFlags, overrides: Overrides, required: bool = True
 ) -> Inputs:
     """A classifier among the paths gives the backbone, and the images that --support adds to."""
-    if len(flags.paths) != 1 or not flags.support or File(flags.paths[0]).kind != "classifier":
+    if len(flags.paths) != 1 or File(flags.paths[0]).kind != "classifier":
         return flags.find(run, required=required, overrides=overrides)
+    if not flags.support:
+        raise UserError(
+            f"{flags.paths[0]} is a classifier file. Give the labelled images to add to it with "
+            "--support. For a new pool alone, these may be images that it knows."
+        )
     earlier = EarlierImages(classifier := ClassifierFile(flags.paths[0]))
     run.check_output("classifier", classifier)
-    fixed = sorted({"fit", "size", "pixel_range"} & flatten(overrides).keys())
-    if fixed or not (flags.backbone is None or names_code(flags.backbone)):
+    if changed := _changed_input(classifier.backbone, flags, overrides):
         raise UserError(
             f"{classifier.path} holds features of its photos and not their pixels, so "
-            f"{fixed[0] if fixed else '--backbone'} cannot change. Leave it out."
+            f"{changed} cannot change. Leave it out."
         )
     backbone = backbone_from_classifier(run.workspace, classifier)
     flags = replace(flags, paths=[backbone.path], earlier=earlier)
     return flags.find(run, overrides={**overrides, "fit": classifier.backbone.spec.fit})
 
 
+def _changed_input(stored: BackboneInfo, flags: InputFlags, overrides: Overrides) -> str | None:
+    """A flag or setting that asks for other features. A --config file may repeat the same ones."""
+    if not (flags.backbone is None or names_code(flags.backbone)):
+        return "--backbone"
+    given = split_overrides(overrides)[0]
+    asked = build(InputSettings, given)
+    for key in ("fit", "size"):
+        if key in given and getattr(asked, key) != getattr(stored.spec, key):
+            return key
+    pixel_range = stored.decoding and stored.decoding.pixel_range
+    return None if asked.value_range in (None, pixel_range) else "pixel_range"
+
+
+def _support_for(config: Config, support: SupportSet) -> SupportSet:
+    """The images that this method learns from. It is an error if they do not suit it."""
+    method = config.method
+    if support.earlier and method.needs_pixels:
+        raise UserError(
+            f"{config.name} trains on the photos themselves, and a classifier holds none. Put "
+            "the old and the new photos in one folder, and give only that, with --support."
+        )
+    if method.needs_teacher and "base" in method.needs and not support.pool:
+        raise UserError(
+            f"{config.name} also learns from images without labels. Give a folder of them "
+            "with --unlabeled."
+        )
+    if not support.pool or method.needs_teacher or "pool" in method.needs:
+        return support
+    no_use = f"{config.name} makes no use of images without labels."
+    if not support.inherits_pool:
+        raise UserError(f"{no_use} Choose auto, felmi or labelhalluc.")
+    note(f"{no_use} The new classifier leaves the earlier ones out.")
+    return replace(support, pool=None)
+
+
 def _make_classifier(inputs: Inputs, config: Config) -> Path:
     method = config.method
     inputs.run.check_output("classifier")
     if inputs.support:
-        if method.needs_teacher and "base" in method.needs and not inputs.support.pool:
-            raise UserError(
-                f"{config.name} also learns from images without labels. Give a folder of them "
-                "with --unlabeled."
-            )
-        if inputs.support.earlier and method.needs_pixels:
-            raise UserError(
-                f"{config.name} trains on the photos themselves, and a classifier holds none. Put "
-                "the old and the new photos in one folder, and give only that, with --support."
-            )
-        if inputs.support.pool and not (method.needs_teacher or "pool" in method.needs):
-            raise UserError(
-                f"{config.name} makes no use of images without labels. Choose auto, felmi or "
-                "labelhalluc."
-            )
+        inputs = replace(inputs, support=_support_for(config, inputs.support))
+    elif "pool" in method.needs:
+        note(f"{config.name} does not use a labels file's pool. Give it --support and --unlabeled.")
     if inputs.backbone:
         spec, origin = inputs.backbone.spec, inputs.backbone.dataset
         trained = f", trained on {origin}" if origin else ""

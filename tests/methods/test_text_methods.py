@@ -54,6 +54,13 @@ def test_gda_follows_single_images_when_they_outweigh_the_names():
     assert np.array_equal(predicted, (query @ support.T).argmax(1))
 
 
+def test_a_class_without_words_gets_the_mean_score_of_the_names():
+    task, _, query, texts = named_task([1, 1, 1])
+    task.names.embeddings[:, 2] = 0
+    scores = gda.fit(task, GdaSettings(alpha=0))(task.query)[1]
+    np.testing.assert_allclose(scores[:, 2], 100 * (query @ texts[:2].T).mean(1), atol=1e-3)
+
+
 def test_they_need_a_text_tower(lab, fsl):
     fsl("adapt", lab.features, "--method", "gda", "--episodes", 2).refused("--backbone clip")
 
@@ -77,8 +84,9 @@ def test_names_and_descriptions_reach_the_text_tower(tmp_path, monkeypatch, fsl)
     texts.clear()
     assert len(list(fslcli.predict(made.path, photos))) == 6 and not texts
     more = write_classes(tmp_path / "more", ["River"], 1, first_label=9)
-    grown = fslcli.adapt(made.path, support=more, workspace=tmp_path / "elsewhere")
-    assert {"river", "sea lake", "a red, round fruit"} <= set(texts)
+    Path("more.csv").write_text("class,description\n8,a pear\n")
+    grown = fslcli.adapt(made.path, support=more, descriptions="more.csv", workspace="elsewhere")
+    assert {"river", "sea lake", "a red, round fruit", "a pear"} <= set(texts)
     assert File(grown).shapes["head/weight"][0] == 4
 
     methods = ["auto", "tip-adapter", "gda"]

@@ -37,6 +37,39 @@ def test_growing_equals_training_on_everything(lab, photos, tmp_path, choices):
     assert not any("thumbnails" in name or "images" in name for name in grown.shapes)
 
 
+def test_a_pool_can_be_added_alone_and_is_dropped_for_a_method_without_one(
+    lab, classifier, photos, fsl
+):
+    def weight(path):
+        return File(path).read("head/weight")
+
+    grown = fsl("adapt", classifier, "--support", photos, "--unlabeled", "new").path
+    at_once = fslcli.adapt(lab.backbone, support=photos, unlabeled="new")
+    np.testing.assert_allclose(weight(grown), weight(at_once), atol=2e-3, rtol=1e-3)
+
+    more = write_classes(Path("more"), ["jay"], 3, first_label=90)
+    without_pool = fsl("adapt", grown, "--support", more, "--method", "ncm").path
+    never_had_one = fslcli.adapt(classifier, support=more, method="ncm")
+    np.testing.assert_allclose(weight(without_pool), weight(never_had_one), atol=1e-5)
+    fsl("adapt", grown, "--support", more, "--method", "ncm", "--unlabeled", more).refused("no use")
+
+
+def test_an_earlier_photo_under_another_class_is_reported(classifier, photos, fsl):
+    Path("more/jay").mkdir(parents=True)
+    shutil.copy(photos / "=owl/001.png", "more/jay/moved.png")
+    assert (
+        "=owl/001.png (=owl) = jay/moved.png" in fsl("adapt", classifier, "--support", "more").err
+    )
+
+
+def test_the_shown_settings_can_be_given_back(classifier, fsl):
+    grow = "adapt", classifier, "--support", "new"
+    Path("shown.toml").write_text(fsl(*grow, "--show-config").out)
+    assert fsl(*grow, "--config", "shown.toml").path == fsl(*grow).path
+    fsl(*grow, "--set", "fit=crop").refused("fit cannot change")
+    fsl(*grow, "--set", "pixel_range=0,4095").refused("pixel_range cannot change")
+
+
 def test_a_resaved_copy_of_an_earlier_photo_is_tested_once(classifier, photos, fsl):
     Path("more/=owl").mkdir(parents=True)
     Image.open(photos / "=owl/001.png").save("more/=owl/resaved.bmp")
@@ -56,5 +89,8 @@ def test_what_cannot_grow_says_what_is_needed(lab, classifier, photos, fsl):
     fsl(*grow, "new", "--backbone", "resnet18").refused("--backbone cannot change")
     fsl(*grow, "new", "-o", classifier).refused("is an input")
     fsl(*grow, photos).refused("already trained")
+    fsl("adapt", classifier, "--unlabeled", "new").refused("--support", "a new pool alone")
+    write_classes(Path("nested"), ["birds/=owl", "fish/cod"], 1, first_label=90)
+    fsl(*grow, "nested").refused("'=owl'", "'birds/=owl'")
     Path("new/=owl").rename("new/=Owl")
     fsl(*grow, "new").refused("'=owl'", "'=Owl'")
