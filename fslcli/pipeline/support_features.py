@@ -127,7 +127,10 @@ class _FeatureSource:
             earlier.fill(vectors, name, photos.hashes)
             if rows := [row for row, it in enumerate(photos.hashes) if it not in earlier.hashes]:
                 new = self.cache.read([photos.hashes[row] for row in rows], slice(start, stop))
-                vectors[rows] = np.concatenate(list(new.blocks))
+                done = 0
+                for block in new.blocks:  # All of them can take a gigabyte.
+                    vectors[rows[done : done + len(block)]] = block
+                    done += len(block)
         return arrays
 
 
