@@ -96,6 +96,24 @@ def workspace(tmp_path, monkeypatch):
     return tmp_path / "workspace"
 
 
+@pytest.fixture
+def made_up_names(monkeypatch):
+    """Random embeddings of the class names, since the lab's backbone has no text tower."""
+    from fslcli.engine.task import Names
+    from fslcli.pipeline import learners
+    from fslcli.runtime.device import read_only_tensor
+
+    def names(run, features, config, classes):
+        if "names" not in config.method.needs:
+            return None
+        length = features.shapes["novel/features"][1]
+        embeddings = np.random.default_rng(0).standard_normal((len(classes), length), np.float32)
+        embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+        return Names(read_only_tensor(embeddings, run.runtime().device), slice(0, length), 1.0)
+
+    monkeypatch.setattr(learners, "_names", names)
+
+
 @dataclass
 class Ran:
     code: int

@@ -18,6 +18,8 @@ from fslcli.store.file import File
 from fslcli.store.kinds import FeaturesFile
 from tests.conftest import quick
 
+pytestmark = pytest.mark.usefixtures("made_up_names")
+
 VARIANTS = [
     *((name, {}) for name in METHODS),
     ("firth", {"lp.head": "mlp"}),

@@ -16,6 +16,8 @@ from fslcli.store.file import File
 from tests.conftest import TINY, quick
 from tests.mock_gpu import MockGpu
 
+pytestmark = pytest.mark.usefixtures("made_up_names")
+
 LONGER = {"ft.epochs": 3, "student.steps": 4}
 """Enough steps for a capture in the first episode or the second, and replays after it."""
 
@@ -105,11 +107,11 @@ def test_extraction_gives_the_cpus_features(lab):
     np.testing.assert_allclose(features.read("novel/features"), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["auto", "lpftfb"])
-def test_a_classifier_is_fitted_and_predicts_as_on_the_cpu(lab, photos, method):
+@pytest.mark.parametrize(("method", "pool"), [("auto", None), ("auto", "new"), ("lpftfb", None)])
+def test_a_classifier_is_fitted_and_predicts_as_on_the_cpu(lab, photos, method, pool):
     def predictions(device):
         options = {"method": method, "settings": quick(method), "device": device}
-        classifier = fslcli.adapt(lab.backbone, support=photos, **options)
+        classifier = fslcli.adapt(lab.backbone, support=photos, unlabeled=pool, **options)
         return list(fslcli.predict(classifier, photos.parent / "new", device=device))
 
     with MockGpu():
