@@ -8,6 +8,7 @@ import numpy as np
 
 from fslcli.methods import METHODS
 from fslcli.pipeline.backbones import backbone_arrays
+from fslcli.pipeline.extractors import beside_extractor
 from fslcli.pipeline.features import images_of
 from fslcli.pipeline.graphs import graph_arrays
 from fslcli.pipeline.growth import growth_arrays, rows_with_thumbnails
@@ -93,7 +94,8 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
     )
     names, hashes = features.read_names("novel/paths"), features.read_names("novel/hashes")
     copies = _copies(run, features)
-    learner, tasks = load_learner(run, features, config)
+    fitting = run if config.method.needs_pixels else beside_extractor(run, features.backbone.spec)
+    learner, tasks = load_learner(fitting, features, config)
     validation = CrossValidation(
         learner, tasks, copies.originals, labels.read_teachers if labels else None
     )
@@ -136,4 +138,5 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
         threshold=result.threshold,
         report=report,
     )
-    return Content(arrays, info, run.runtime().provenance(), {"labels": labels} if labels else {})
+    provenance = fitting.runtime().provenance()
+    return Content(arrays, info, provenance, {"labels": labels} if labels else {})

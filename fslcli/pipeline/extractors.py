@@ -3,6 +3,7 @@
 Support images and later predictions both come through here, so they are treated alike.
 """
 
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -41,6 +42,14 @@ def arithmetic_for(run: Run, spec: BackboneSpec) -> tuple[object, ...]:
     if precision := _onnxruntime_precision(run, spec):
         return "onnxruntime", precision, graphs.REVISION
     return run.arithmetic
+
+
+def beside_extractor(run: Run, spec: BackboneSpec) -> Run:
+    """The run for torch's part of the work, such as fitting a head. It is not for cache keys.
+
+    A reduced precision applies only to a backbone, and here torch may run none.
+    """
+    return replace(run, precision="float32") if _onnxruntime_precision(run, spec) else run
 
 
 def image_extractor(

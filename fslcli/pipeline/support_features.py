@@ -15,7 +15,7 @@ import numpy as np
 from fslcli.data.folders import as_text
 from fslcli.data.photos import Photos
 from fslcli.errors import UserError
-from fslcli.pipeline.extractors import arithmetic_for
+from fslcli.pipeline.extractors import arithmetic_for, beside_extractor
 from fslcli.pipeline.growth import NEW
 from fslcli.pipeline.image_features import ImageFeatureCache
 from fslcli.pipeline.notes import print_notes
@@ -62,7 +62,8 @@ def support_features(
         about = FeaturesInfo(
             dataset=support.name, backbone=info(), is_support=True, groups=source.groups()
         )
-        return Content(arrays, about, run.runtime().provenance())
+        torch_run = run if with_images else beside_extractor(run, spec)
+        return Content(arrays, about, torch_run.runtime().provenance())
 
     label = f"{support.name}-{backbone.info.title}"
     paths = support.photos.names, support.pool and list(map(as_text, support.pool.paths))

@@ -55,6 +55,13 @@ def shipped(tmp_path_factory):
         )
 
 
+def test_no_reduced_precision_is_claimed_where_torch_runs_no_backbone(shipped, fsl):
+    more = write_classes(Path("more"), ["jay"], 2, first_label=9, side=SIDE)
+    ran = fsl("adapt", shipped, "--support", more)
+    assert "with onnxruntime" in ran.err and "bfloat16" not in ran.err
+    assert ClassifierFile(ran.path).provenance["precision"] == "float32"
+
+
 def with_graph(source, content):
     """A copy of a classifier with another graph, and a fingerprint that fits."""
     file = ClassifierFile(source)
