@@ -71,7 +71,7 @@ class Evaluation:
         if self.teachers:
             stored = teacher.from_arrays(self.teachers, numbers, self.tasks.device)
             task = replace(task, teacher=stored)
-        if "queries" in self.learner.method.needs:
+        if "queries" in self.learner.method.needs and self.learner.settings.queries_in_task:
             task = replace(task, query=self.tasks.samples(episodes.query).features)
         return episodes, task
 
