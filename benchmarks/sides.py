@@ -110,6 +110,7 @@ def probe(
                 way=way,
                 shot=shot,
                 episodes=episodes,
+                preset="paper",  # As `settings` has it for the other side.
                 settings=changes,
                 **bench.options,
             )
