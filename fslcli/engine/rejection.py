@@ -12,6 +12,8 @@ from fslcli.models.encoder import Encoder
 FALSE_REJECTIONS = 0.05
 FACTOR, EXPONENT = 0.94, 0.6
 """With nothing held out, 1 - threshold = FACTOR x (1 - mean cosine between classes)^EXPONENT."""
+COMBINED_FACTOR = 0.76
+"""The same for a combined backbone, in whose features all images lie closer together."""
 
 
 def prototypes(features: Tensor, classes: Tensor, ways: int) -> Tensor:
@@ -82,8 +84,9 @@ def one_shot_familiarities(features: Tensor, classes: np.ndarray) -> np.ndarray:
     return (directions[order[:-1][is_pair]] * directions[order[1:][is_pair]]).sum(1).cpu().numpy()
 
 
-def threshold_without_held_out(prototypes: Tensor) -> float:
-    """Where classes are alike, so are the images within each. docs/classifiers.md has the cost."""
+def threshold_without_held_out(prototypes: Tensor, is_combined: bool) -> float:
+    """Where classes are alike, so are the images within each. docs/accuracy.md has the cost."""
     ways = len(prototypes)
     between_classes = ((prototypes @ prototypes.T).sum() - ways) / (ways * (ways - 1))
-    return 1 - FACTOR * float((1 - between_classes).clamp(min=0) ** EXPONENT)
+    factor = COMBINED_FACTOR if is_combined else FACTOR
+    return 1 - factor * float((1 - between_classes).clamp(min=0) ** EXPONENT)

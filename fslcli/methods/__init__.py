@@ -12,7 +12,7 @@ BASELINES, PHOTOS = "fslcli.settings.baselines", "fslcli.settings.auto"
 METHODS = {
     "auto": Method(
         f"{CODE}.auto:fit", f"{PHOTOS}:AutoSettings", {"layers", "names", "pool"},
-        weighs_classes=True, revision=3,
+        weighs_classes=True, revision=4,
     ),
     "tip-adapter": Method(f"{CODE}.tip_adapter:fit", f"{PHOTOS}:TipAdapterSettings", {"names"}),
     "gda": Method(f"{CODE}.gda:fit", f"{PHOTOS}:GdaSettings", {"names"}),

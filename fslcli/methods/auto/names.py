@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fslcli.engine.calibration import balanced_weights
 from fslcli.engine.task import Names, Task
-from fslcli.methods.auto.comparison import MAX_CLASSES, MAX_IMAGES, HeldOut, posterior
+from fslcli.methods.auto.comparison import MAX_IMAGES, HeldOut, posterior
 from fslcli.methods.auto.features import Linear, ScaledFeatures, first_rows
 
 SCALES, SCALE_PRIOR = (0, 0.25, 0.5, 1, 2, 3), (0.5, 0.1, 0.1, 0.1, 0.1, 0.1)
 """Factors on the text tower's own logits. Before any image, names are as likely useless as not."""
 WEIGHT = 0.7
 """Below 1, since the names' evidence is partly that of the images again."""
-CORRECTION = 0.6
+CORRECTION, FULLY_CORRECTED_CLASSES = 0.6, 10
 """The share of the names' systematic errors on the support set that is taken back."""
 MULTIPLES, HANDICAPS = (0, 0.25, 0.5, 1, 2), (3, 1, 0.3, 0, 0.4)
 """What held-out images may do to that weight, and in nats how unlikely each is beforehand."""
@@ -49,14 +49,13 @@ def with_names(
 def _correction(weight: Tensor, visual: Linear, features: ScaledFeatures) -> Tensor:
     """[class, class]: where the names take one class for another, `visual` takes that back.
 
-    Each class adds a term to every other, so with very many classes the sum would overshoot.
+    Each class adds a term to every other, so it fades with many classes, where it would overshoot.
     """
     ways = len(weight)
-    if ways > MAX_CLASSES:
-        return weight.new_zeros(ways, ways)
+    share = CORRECTION * min(1, FULLY_CORRECTED_CLASSES / ways) ** 2
     name_scores, visual_scores = features.means @ weight.T, visual(features.means)
     errors = name_scores - _margin(name_scores) * (torch.eye(ways).to(weight) - 1 / ways)
-    return CORRECTION * errors / _margin(visual_scores).clamp(min=1e-6)
+    return share * errors / _margin(visual_scores).clamp(min=1e-6)
 
 
 def _zero_shot_weight(features: ScaledFeatures, names: Names) -> Tensor:
