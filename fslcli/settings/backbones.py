@@ -125,6 +125,6 @@ def listing() -> str:
     lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
     return "\n".join(lines) + (
         "\n\nSpeed is on one CPU core. Accuracy is that of `fsl adapt --support`, in percent, as a "
-        "mean\nover the photo sets of docs/classifiers.md.\n"
+        "mean\nover the photo sets of docs/accuracy.md.\n"
         "--backbone also takes a timm model, NAME+NAME, a backbone file, or FILE.py:NAME.\n"
     )
