@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 
@@ -33,8 +34,9 @@ def test_documented_commands_run(glyphs, monkeypatch, block):
 
 
 @pytest.mark.parametrize("block", documented("python"))
-def test_documented_python_runs(glyphs, monkeypatch, capsys, block):
-    monkeypatch.setenv("FSL_WORKSPACE", str(glyphs))
+def test_documented_python_runs(glyphs, tmp_path, monkeypatch, capsys, block):
+    # A copy, since a block may add a backbone, and the others count on there being one.
+    monkeypatch.setenv("FSL_WORKSPACE", str(shutil.copytree(glyphs, tmp_path / "workspace")))
     exec(block, {})
     assert capsys.readouterr().out
 

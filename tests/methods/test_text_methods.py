@@ -81,6 +81,7 @@ def test_names_and_descriptions_reach_the_text_tower(tmp_path, monkeypatch, fsl)
         "a photo of a a red, round fruit.",
         "a photo of a sea lake.",
     ]
+    assert fsl(*flags).path != made.path
     texts.clear()
     assert len(list(fslcli.predict(made.path, photos))) == 6 and not texts
     more = write_classes(tmp_path / "more", ["River"], 1, first_label=9)

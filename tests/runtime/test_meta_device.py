@@ -103,6 +103,8 @@ def test_a_pretraining_step_stays_on_the_device(recipe, optimizer):
         "backbone": {"width": 0.05, "size": 32},
         "distill.generations": 1,
     }
+    if recipe == "protonet":
+        given["shot"] = 1  # The batch must also hold queries.
     settings = resolve_pretraining(
         "", "paper", given | ({"optimizer": optimizer, "turn_share": 0.5} if optimizer else {})
     )

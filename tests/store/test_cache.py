@@ -12,6 +12,7 @@ import fslcli
 from fslcli.methods import METHODS
 from fslcli.pipeline import run
 from fslcli.settings.base import flatten, values_of
+from fslcli.settings.episodes import OMITTED_WHEN_OFF
 from fslcli.settings.images import ARCHITECTURES, ExtractSettings
 from fslcli.settings.methods import LabelSettings
 from fslcli.settings.pretraining import MODELS
@@ -164,8 +165,11 @@ def test_every_setting_reaches_the_key_of_its_stages_file(lab, stage):
         command = partial(fslcli.adapt, lab.features, method=stage)
 
     first = File(command(settings=settings))
-    assert first.settings.keys() == values_of(model()).keys()
-    for key, value in first.settings.items():
+    assert first.settings.keys() == values_of(model()).keys() - set(OMITTED_WHEN_OFF)
+    others = dict.fromkeys(OMITTED_WHEN_OFF, False) if stage == "ncm" else {}
+    for key, value in (first.settings | others).items():
+        if key == "descriptions":  # It needs a text tower, so test_text_methods.py checks it.
+            continue
         changed = other_value(model, key, value)
         file = File(command(settings=settings | {key: changed}))
         assert file.path != first.path and file.settings[key] == changed, key
