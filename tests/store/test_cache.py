@@ -166,14 +166,19 @@ def test_every_setting_reaches_the_key_of_its_stages_file(lab, stage):
 
     first = File(command(settings=settings))
     assert first.settings.keys() == values_of(model()).keys() - set(OMITTED_WHEN_OFF)
-    others = dict.fromkeys(OMITTED_WHEN_OFF, False) if stage == "ncm" else {}
-    for key, value in (first.settings | others).items():
+    for key, value in first.settings.items():
         if key == "descriptions":  # It needs a text tower, so test_text_methods.py checks it.
             continue
         changed = other_value(model, key, value)
         file = File(command(settings=settings | {key: changed}))
         assert file.path != first.path and file.settings[key] == changed, key
     assert command(settings=settings) == first.path
+
+
+def test_settings_that_are_omitted_when_off_reach_the_key_when_on(lab):
+    choices = [dict.fromkeys(OMITTED_WHEN_OFF[:count], True) for count in range(3)]
+    paths = {fslcli.adapt(lab.features, episodes=1, settings=choice) for choice in choices}
+    assert len(paths) == 3
 
 
 def test_a_methods_revision_changes_only_its_own_results(lab, monkeypatch):
