@@ -55,19 +55,19 @@ class NamedBackbone(NamedTuple):
 NAMED = {
     "small": NamedBackbone(
         (DINOV2_S,), "DINOv2-S",
-        "TODO-TIMING", "TODO-TIMING", "TODO-TIMING",
+        "25", "61.9", "78.8",
     ),
     "default": NamedBackbone(
         (DINOV2_S, "clip_vit_b32"), "DINOv2-S + CLIP ViT-B/32",
-        "TODO-TIMING", "TODO-TIMING", "TODO-TIMING",
+        "40", "72.4", "81.8",
     ),
     "large": NamedBackbone(
         (DINOV2_B, "siglip_vit_b16"), "DINOv2-B + SigLIP ViT-B/16",
-        "TODO-TIMING", "TODO-TIMING", "TODO-TIMING",
+        "277", "74.9", "84.3",
     ),
     "clip": NamedBackbone(
         ("clip_vit_b32",), "CLIP ViT-B/32",
-        "TODO-TIMING", "TODO-TIMING", "TODO-TIMING",
+        "42", "69.3", "80.1",
     ),
 }
 # fmt: on
@@ -124,7 +124,7 @@ def listing() -> str:
     aligns = "<<>>>>"
     lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
     return "\n".join(lines) + (
-        "\n\nSpeed is on one CPU core. Accuracy is that of `fsl adapt --support`, in percent, as a "
+        "\n\nSpeed is on two CPU cores. Accuracy is that of `fsl adapt --support`, in percent, as a "
         "mean\nover the photo sets of docs/accuracy.md.\n"
         "--backbone also takes a timm model, NAME+NAME, a backbone file, or FILE.py:NAME.\n"
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fslcli.engine import calibration
 from fslcli.engine.task import Task
-from fslcli.methods.auto.discriminants import MAX_KERNEL_ROWS, Candidates, fit_kernels
+from fslcli.methods.auto.discriminants import MAX_BATCHED_ROWS, Candidates, fit_kernels
 from fslcli.methods.auto.features import ScaledFeatures, first_rows
 
 FOLDS, MAX_IMAGES, MAX_CLASSES = 5, 400, 50
@@ -83,7 +83,7 @@ def compare(
 
     weights, inverse_temperatures = posterior(logits, labels[tested], handicaps)
     weights = torch.where(weights >= MIN_WEIGHT * weights.max(), weights, 0)
-    if len(task.classes) > MAX_KERNEL_ROWS:
+    if len(task.classes) > MAX_BATCHED_ROWS:
         best = weights.topk(min(MAX_LARGE_CANDIDATES, len(weights)))
         weights = torch.zeros_like(weights).index_copy_(0, best.indices, best.values)
     weights = weights / weights.sum()
