@@ -124,7 +124,7 @@ def listing() -> str:
     aligns = "<<>>>>"
     lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
     return "\n".join(lines) + (
-        "\n\nSpeed is on two CPU cores. Accuracy is that of `fsl adapt --support`, in percent, as a "
-        "mean\nover the photo sets of docs/accuracy.md.\n"
+        "\n\nSpeed is on two CPU cores. Accuracy is that of `fsl adapt --support`, in percent, as "
+        "a\nmean over the photo sets of docs/accuracy.md.\n"
         "--backbone also takes a timm model, NAME+NAME, a backbone file, or FILE.py:NAME.\n"
     )
