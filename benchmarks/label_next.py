@@ -11,15 +11,13 @@ is a wasted label. There are three dumps:
 - near: a quarter of the set's classes are withheld from the classifier, and stay in the dump.
 """
 
-import argparse
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.photo_sets import PhotoSet, first, load_sets, print_table
+from benchmarks.photo_sets import PhotoSet, argument_parser, first, load_sets, print_table
 from fslcli.engine import active_learning
 from fslcli.engine.rejection import familiarity
 
@@ -96,9 +94,7 @@ def report(sets: Sequence[PhotoSet], shot: int, draws: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+")
+    parser = argument_parser(__doc__)
     parser.add_argument("--shot", type=int, default=1)
-    parser.add_argument("--draws", type=int, default=20)
     arguments = parser.parse_args()
-    report(load_sets(arguments.folders), arguments.shot, arguments.draws)
+    report(load_sets(arguments.sets), arguments.shot, arguments.draws)

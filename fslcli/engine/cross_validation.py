@@ -106,8 +106,8 @@ class CrossValidation:
                 familiarities.append(rejection.familiarity(features, fit.prototypes))
         fit = self._fit(rows, advance_one_fit)
         if not tested:
-            is_combined = any(len(usual) > 1 for usual in self.tasks.split.groups[:1])
-            threshold = rejection.threshold_without_held_out(fit.prototypes, is_combined)
+            has_several_networks = any(len(usual) > 1 for usual in self.tasks.split.groups[:1])
+            threshold = rejection.threshold_without_held_out(fit.prototypes, has_several_networks)
             nothing = rows[:0], np.zeros((0, self.ways)), np.zeros(0)
             return ValidatedFit(fit, 1.0, threshold, *nothing)
 

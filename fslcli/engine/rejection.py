@@ -84,9 +84,9 @@ def one_shot_familiarities(features: Tensor, classes: np.ndarray) -> np.ndarray:
     return (directions[order[:-1][is_pair]] * directions[order[1:][is_pair]]).sum(1).cpu().numpy()
 
 
-def threshold_without_held_out(prototypes: Tensor, is_combined: bool) -> float:
+def threshold_without_held_out(prototypes: Tensor, has_several_networks: bool) -> float:
     """Where classes are alike, so are the images within each. docs/accuracy.md has the cost."""
     ways = len(prototypes)
     between_classes = ((prototypes @ prototypes.T).sum() - ways) / (ways * (ways - 1))
-    factor = COMBINED_FACTOR if is_combined else FACTOR
+    factor = COMBINED_FACTOR if has_several_networks else FACTOR
     return 1 - factor * float((1 - between_classes).clamp(min=0) ** EXPONENT)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fslcli.data.bank import ImageBank
 from fslcli.data.rng import EpisodeRng
-from fslcli.engine.head import LinearHead
+from fslcli.engine.head import LinearHead, Transform
 from fslcli.engine.split import LayerGroups
 from fslcli.errors import UserError
 
@@ -29,6 +29,14 @@ class Base:
     ) -> None:
         self.features, self.labels, self.images = features, labels, images
         self._factors: dict[int, Tensor] = {}
+        self._transformed: tuple[Transform, Base] | None = None
+
+    def transformed(self, transform: Transform) -> "Base":
+        """The split under `transform`. It is kept, so that all episodes share its statistics."""
+        latest = self._transformed
+        if latest is None or latest[0] != transform:
+            latest = self._transformed = transform, Base(transform(self.features), self.labels)
+        return latest[1]
 
     @cached_property
     def mean(self) -> Tensor:

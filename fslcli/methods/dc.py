@@ -4,8 +4,6 @@ Each support feature becomes a Gaussian, with the covariance of its nearest base
 regression is fitted to the support set and to samples of these Gaussians.
 """
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,7 +17,6 @@ BLOCK_COLUMNS = 128
 """On a CPU, a triangular factor is multiplied in blocks of columns, which skips its zeros."""
 CUDA_BLOCK_VALUES = 2**27
 """The sampled values that a GPU fits at once. On a CPU, one episode's already fill the cache."""
-_TRANSFORMED_BASES: WeakKeyDictionary[Base, tuple[Transform, Base]] = WeakKeyDictionary()
 
 
 def fit(task: Task, settings: DcSettings) -> LinearHead:
@@ -36,7 +33,7 @@ def calibrate(task: Task, settings: Calibration) -> LinearHead:
     # ResNet-12 and ViT features can be negative, so the power keeps the sign.
     transform = Transform(power=settings.power, normalise=settings.normalise)
     if settings.normalise:
-        base = _transformed(base, transform)
+        base = base.transformed(transform)
     support = transform(task.support)
     episodes, support_count, dimension = support.shape
     counts = settings.samples // np.bincount(task.classes)[task.classes]
@@ -55,14 +52,6 @@ def calibrate(task: Task, settings: Calibration) -> LinearHead:
         heads.append(fit_logistic(features, one_hot, transform, settings.l2, settings.firth))
     weights, biases = [head.weight for head in heads], [head.bias for head in heads]
     return LinearHead(torch.cat(weights), torch.cat(biases), transform)
-
-
-def _transformed(base: Base, transform: Transform) -> Base:
-    """The base split under `transform`. It is kept, so that all episodes share its statistics."""
-    latest = _TRANSFORMED_BASES.get(base)
-    if latest is None or latest[0] != transform:
-        latest = _TRANSFORMED_BASES[base] = transform, Base(transform(base.features), base.labels)
-    return latest[1]
 
 
 def with_samples(

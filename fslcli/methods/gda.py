@@ -11,6 +11,7 @@ import torch
 from fslcli.engine.head import LinearHead, Transform, l2_normalize
 from fslcli.engine.task import Task
 from fslcli.settings.auto import GdaSettings
+from fslcli.solvers.discriminant import factorise
 
 
 def fit(task: Task, settings: GdaSettings) -> LinearHead:
@@ -23,10 +24,7 @@ def fit(task: Task, settings: GdaSettings) -> LinearHead:
         # The authors get a scatter from augmented copies. Single images have only their spread.
         spread = support - support.mean(1, keepdim=True)
     ridge = spread.square().sum((1, 2)).clamp(min=1e-6) / (images - 1)
-    scatter.diagonal(dim1=1, dim2=2).add_(ridge[:, None])
-    discriminant = (
-        dimension * torch.cholesky_solve(means.mT, torch.linalg.cholesky_ex(scatter).L).mT
-    )
+    discriminant = dimension * torch.cholesky_solve(means.mT, factorise(scatter, ridge)).mT
 
     weight = task.support.new_zeros(episodes, task.ways, task.support.shape[2])
     weight[..., names.columns] = (

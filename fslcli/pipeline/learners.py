@@ -95,7 +95,7 @@ def _support_split(run: Run, features: FeaturesFile, config: Config, with_images
     """The split that support sets and queries are taken from."""
     stored = evaluated_split(features, config.settings)
     vectors, groups = stored.features, None
-    if "layers" in config.method.needs and config.settings.uses_middle_layers:
+    if config.uses_middle_layers:
         layers = with_middle_layers(run, stored).file
         vectors = _with_columns(vectors, layers, f"{stored.name}/middle")
         groups = layers.info.groups

@@ -16,12 +16,7 @@ from fslcli.pipeline.middle_layers import with_middle_layers
 from fslcli.pipeline.plan import Plan, without_labels
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.settings import Config
-from fslcli.pipeline.stand_ins import (
-    StandIn,
-    extracted_shapes,
-    store_and_discard,
-    uses_middle_layers,
-)
+from fslcli.pipeline.stand_ins import StandIn, extracted_shapes, store_and_discard
 from fslcli.report.forecast import Job
 from fslcli.runtime import timing
 from fslcli.store import cache
@@ -100,7 +95,7 @@ class RowSurvey:
         if done == count:
             return [RowJob(job, config)]
         source, jobs = self.features, list[RowJob]()
-        if uses_middle_layers(config):
+        if config.uses_middle_layers:
             source, jobs = self._middle_layers(config)
         if config.method.needs_teacher:
             jobs += self._teachers(config, labels)

@@ -42,6 +42,10 @@ class Config:
     """The settings that the images are read with. They are in the key of the features."""
     preset: str = "paper"
 
+    @property
+    def uses_middle_layers(self) -> bool:
+        return "layers" in self.method.needs and bool(self.settings.uses_middle_layers)
+
     def values(self) -> dict[str, Any]:
         values = values_of(self.settings) | (
             values_of(self.cross_validation) if self.cross_validation else {}

@@ -142,7 +142,7 @@ class StandIn:
         episode, needs = config.settings.episode, config.method.needs
         if config.method.needs_teacher and "base" not in self.shapes:
             raise UserError(f"{config.name} labels base images, and the data set has none.")
-        extractor = Extractor(self.encoder, middle=uses_middle_layers(config))
+        extractor = Extractor(self.encoder, middle=config.uses_middle_layers)
         groups = extractor.groups() if "layers" in needs else ()
         split = self._split(episode.split, episode.shot + episode.queries, groups)
         has_base = {"base", "base_classes"} & needs and "base" in self.shapes
@@ -171,7 +171,3 @@ class StandIn:
         shape = self.shape(name).cut_to(max(least_class_size, affordable))
         features, images = made_up_features(shape.labels, dimension), SplitImages(shape.images)
         return Split(features, shape.labels, list(shape.class_sizes), images, groups=groups)
-
-
-def uses_middle_layers(config: Config) -> bool:
-    return "layers" in config.method.needs and bool(config.settings.uses_middle_layers)

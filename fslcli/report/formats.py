@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from importlib.resources import files
 
 from fslcli.errors import UserError, unknown
 from fslcli.report import frames, paper, text
@@ -182,12 +181,12 @@ def _html(table: Comparison, layout: str) -> str:
         figures["Paired differences with 95% intervals"] = charts.differences(table)
     if charts.swept_setting(table):
         figures["Accuracy over the swept setting"] = charts.sweep(table)
-    template = jinja2.Template(
-        files("fslcli.report").joinpath("report.html").read_text("utf-8"), autoescape=True
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fslcli", "report"), autoescape=True
     )
     images = {caption: as_data_url(figure) for caption, figure in figures.items()}
     pivoted = paper.paper_table(table) if layout == "paper" else None
-    return template.render(
+    return environment.get_template("report.html").render(
         table=table, paper=pivoted, grids=grids(table), images=images, coverage=COVERAGE
     )
 

@@ -2,7 +2,6 @@
 
 import base64
 from collections import Counter
-from importlib.resources import files
 from io import BytesIO
 from itertools import takewhile
 from pathlib import Path
@@ -51,10 +50,13 @@ def photo_page(findings: Findings, decoding: Decoding | None) -> str:
         if prediction.best_guess is not None:
             tally.add(prediction)
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, finalize=_as_shown, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("fslcli", "report"),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=_as_shown,
+        undefined=jinja2.StrictUndefined,
     )
-    template = files("fslcli.report").joinpath("photo_page.html").read_text("utf-8")
-    return environment.from_string(template).render(
+    return environment.get_template("photo_page.html").render(
         title=_title(findings),
         findings=findings,
         accuracy=findings.support_report or accuracy_of(tally.confusions),

@@ -123,7 +123,17 @@ class BackboneFile(TypedFile[BackboneInfo]):
         return _load_encoder(self, self.info, runtime)
 
     def load_text_encoder(self, runtime: "Runtime") -> "TextEncoder":
-        return _load_text_encoder(self, self.info, runtime)
+        name = self.info.spec.name
+        if (position := text_member(name)) is None:
+            raise UserError(
+                f"{name} has no text tower. The backbones default, large and clip have one."
+            )
+        from fslcli.models.text import TextEncoder
+
+        try:
+            return TextEncoder(members_of(name)[position], self.read_group("text"), runtime)
+        except UserError as error:
+            raise UserError(f"{self.path}: {error}") from None
 
 
 def _load_encoder(file: File, backbone: BackboneInfo, runtime: "Runtime") -> "Encoder":
@@ -133,20 +143,6 @@ def _load_encoder(file: File, backbone: BackboneInfo, runtime: "Runtime") -> "En
     try:
         with runtime.seeded(0):  # Building a network draws from the caller's random state.
             return Encoder(backbone.spec, runtime, weights)
-    except UserError as error:
-        raise UserError(f"{file.path}: {error}") from None
-
-
-def _load_text_encoder(file: File, backbone: BackboneInfo, runtime: "Runtime") -> "TextEncoder":
-    name = backbone.spec.name
-    if (position := text_member(name)) is None:
-        raise UserError(
-            f"{name} has no text tower. The backbones default, large and clip have one."
-        )
-    from fslcli.models.text import TextEncoder
-
-    try:
-        return TextEncoder(members_of(name)[position], file.read_group("text"), runtime)
     except UserError as error:
         raise UserError(f"{file.path}: {error}") from None
 
@@ -294,9 +290,6 @@ class ClassifierFile(TypedFile[ClassifierInfo]):
 
     def load_encoder(self, runtime: "Runtime") -> "Encoder":
         return _load_encoder(self, self.backbone, runtime)
-
-    def load_text_encoder(self, runtime: "Runtime") -> "TextEncoder":
-        return _load_text_encoder(self, self.backbone, runtime)
 
     def load(self, runtime: "Runtime") -> "Classifier":
         from fslcli.engine.classifier import Classifier
