@@ -2,38 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fslcli.models.dropout import DropBlock, Dropout
 from fslcli.models.staged import StagedNetwork, conv, scaled
 
-DROP_RATE, RAMP_STEPS, SLOPE = 0.1, 40_000, 0.1
-
-
-class DropBlock(nn.Module):
-    """Drops square patches, at a rate that rises with the number of training steps."""
-
-    steps: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.size = size
-        # The count is a tensor, so that replaying a CUDA graph advances it too. It is not saved,
-        # so fine-tuning starts the ramp anew.
-        self.register_buffer("steps", torch.zeros(()), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return x
-        batch, channels, side, _ = x.shape
-        size = min(self.size, side)
-        corners = side - size + 1
-        rate = DROP_RATE * (self.steps.add_(1) / RAMP_STEPS).clamp(max=1)
-        draws = torch.rand(batch, corners, corners, channels, device=x.device).permute(0, 3, 1, 2)
-        seeds = (draws < rate * side**2 / (size * corners) ** 2).float()
-        kept = 1 - F.max_pool2d(F.pad(seeds, [size - 1] * 4), size, stride=1)
-        return x * (kept / kept.mean().clamp(min=1e-6)).to(x.dtype)
+DROP_RATE, SLOPE = 0.1, 0.1
 
 
 class Block(nn.Module):
@@ -58,7 +33,7 @@ class ResNet12(StagedNetwork):
         super().__init__()
         channels = [3, *scaled((64, 160, 320, 640), width)]
         for index in range(4):
-            drop = nn.Dropout(DROP_RATE) if index < 2 else DropBlock(5 if size >= 80 else 2)
+            drop = Dropout(DROP_RATE) if index < 2 else DropBlock(DROP_RATE, 5 if size >= 80 else 2)
             block = Block(channels[index], channels[index + 1], drop if dropout else nn.Identity())
             self.add_module(f"layer{index + 1}", nn.Sequential(block))
         self.num_features = channels[-1]

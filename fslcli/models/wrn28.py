@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fslcli.models.dropout import Dropout
 from fslcli.models.staged import StagedNetwork, conv, scaled
 
 
@@ -17,7 +18,7 @@ class Block(nn.Module):
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, stride=stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)
         self.convShortcut = conv(inputs, outputs, kernel=1, stride=stride) if project else None
-        self.drop = nn.Dropout(0.5) if dropout else nn.Identity()
+        self.drop = Dropout(0.5) if dropout else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         activated = F.relu_(self.bn1(x))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fslcli.models.resnet12 import RAMP_STEPS, DropBlock
+from fslcli.models.dropout import RAMP_STEPS, DropBlock
 from fslcli.settings.images import BackboneSpec
 from tests import oracles
 
@@ -19,7 +19,7 @@ def test_networks_have_the_published_sizes(name, parameters, entries):
 
 def test_dropblock_drops_whole_blocks_at_the_ramped_rate():
     torch.manual_seed(0)
-    layer = DropBlock(5)
+    layer = DropBlock(0.1, 5)
     assert (layer(torch.ones(16, 64, 10, 10)) == 0).float().mean() < 0.001
     layer.steps.fill_(RAMP_STEPS)
     output = layer(torch.ones(64, 64, 10, 10))
