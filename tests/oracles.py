@@ -94,6 +94,7 @@ def fine_tune(
     labels: Tensor,
     orders: Iterable[Tensor],
     ft: Any,
+    fused: bool | None = None,
 ) -> nn.Module:
     """LP-FT-FB's second stage. Returns the tuned backbone, and changes the head in place."""
     backbone = copy.deepcopy(backbone).eval().requires_grad_(False)
@@ -102,7 +103,7 @@ def fine_tune(
         for module in backbone.modules()
         if isinstance(module, nn.Conv2d | nn.Linear)
     ]
-    optimizer = torch.optim.SGD([*filters, *head.parameters()], ft.lr, ft.momentum)
+    optimizer = torch.optim.SGD([*filters, *head.parameters()], ft.lr, ft.momentum, fused=fused)
     _descend(lambda x: head(backbone(x)), optimizer, images, labels, orders, ft)
     return backbone
 
@@ -173,7 +174,12 @@ def tim(support: Tensor, labels: Tensor, query: Tensor, settings: Any) -> Tensor
 
 
 def hallucinate(
-    backbone: nn.Module, head: nn.Linear, batches: Iterable[Any], settings: Any, mixes: Any = None
+    backbone: nn.Module,
+    head: nn.Linear,
+    batches: Iterable[Any],
+    settings: Any,
+    mixes: Any = None,
+    fused: bool | None = None,
 ) -> nn.Module:
     """Label Hallucination, or with `mixes` (first, second, weight of the second, labels) FeLMi.
 
@@ -187,7 +193,7 @@ def hallucinate(
         {"params": head.parameters(), "lr": student.head_lr},
     ]
     optimizer = torch.optim.SGD(
-        groups, momentum=student.momentum, weight_decay=student.weight_decay
+        groups, momentum=student.momentum, weight_decay=student.weight_decay, fused=fused
     )
     for base, teacher, support, labels, anchors in batches:
         features = backbone(torch.cat([base, support, anchors]))
@@ -210,11 +216,21 @@ def hallucinate(
     return backbone.eval()
 
 
-def pretrain(backbone: nn.Module, head: nn.Linear, batches: Iterable[Any], settings: Any) -> float:
+def pretrain(
+    backbone: nn.Module,
+    head: nn.Linear,
+    batches: Iterable[Any],
+    settings: Any,
+    fused: bool | None = None,
+) -> float:
     """Returns the mean loss."""
     model, losses = nn.Sequential(backbone, head).train(), []
     optimizer = torch.optim.SGD(
-        model.parameters(), settings.lr, settings.momentum, weight_decay=settings.weight_decay
+        model.parameters(),
+        settings.lr,
+        settings.momentum,
+        weight_decay=settings.weight_decay,
+        fused=fused,
     )
     for images, labels in batches:
         optimizer.zero_grad()
