@@ -32,7 +32,7 @@ class ImageBank:
     def __len__(self) -> int:
         return len(self.images)
 
-    def take(self, rows: np.ndarray) -> Tensor:
+    def take(self, rows: np.ndarray | Tensor) -> Tensor:
         index = torch.as_tensor(rows, device=self.images.device)
         return self.images.index_select(0, index).to(self.device)
 

@@ -1,7 +1,10 @@
 """Running a method on a split's episodes, and scoring it on their queries."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from threading import Lock
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +18,7 @@ from fslcli.engine.learner import Learner
 from fslcli.engine.samples import Predictor
 from fslcli.engine.task import Task
 from fslcli.engine.task_builder import TaskBuilder
+from fslcli.engine.workers import Workers, max_workers
 from fslcli.errors import UserError
 from fslcli.settings.episodes import PADDING
 from fslcli.settings.methods import LabelSettings
@@ -23,9 +27,9 @@ CHUNK_VALUES, CHUNK_OPERATIONS, MAX_CHUNK_EPISODES = 2**24, 2**36, 8192
 """Limits on a probe's chunk of episodes on a CPU. An interruption loses the current chunk."""
 CUDA_FACTOR = 16
 """On a GPU, a chunk may hold this many times the values, and its square times the operations."""
-PREFIT_EPISODES = 32
-"""On a GPU, a fine-tuning method's probes are fitted for this many episodes at once."""
-MAX_WORKERS = 4
+PROBE_BLOCK_EPISODES = 32
+"""A CPU fits a fine-tuning method's probes for this many episodes at once."""
+MAX_PROBE_WORKERS = 4
 """More threads would only wait for Python's interpreter lock."""
 CHUNK_BASE_LOGITS = 2**25
 VARYING_CHUNK_EPISODES = 8
@@ -42,7 +46,9 @@ class Evaluation:
         episode = learner.settings.episode
         sampler_class = VaryingSampler if episode.varying else Sampler
         self.sampler = sampler_class(tasks.split.labels, tasks.split.class_names, episode)
-        self._prefitted = range(0)
+        self._workers: Workers | None = None
+        self._probes: dict[int, Any] = {}
+        self._probes_lock = Lock()
 
     @property
     def chunk_size(self) -> int:
@@ -51,17 +57,24 @@ class Evaluation:
             return 1
         if self.learner.settings.episode.varying:
             return VARYING_CHUNK_EPISODES
+        return self._probes_at_once(MAX_CHUNK_EPISODES)
+
+    def _probes_at_once(self, most_on_cpu: int) -> int:
         scale = CUDA_FACTOR if self.tasks.device.type == "cuda" else 1
         values, operations = self.learner.settings.cost(self.tasks.split.features.shape[1])
         by_time = scale * CHUNK_OPERATIONS // max(operations, 1)
-        return max(1, scale * min(CHUNK_VALUES // values, by_time, MAX_CHUNK_EPISODES))
+        return max(1, scale * min(CHUNK_VALUES // values, by_time, most_on_cpu))
 
-    @property
-    def workers(self) -> int:
-        """How many chunks to run in parallel. A probe alone cannot keep several cores busy."""
-        if self.learner.method.fine_tunes or self.tasks.device.type == "cuda":
+    def start_workers(self, chunks: int) -> int:
+        """Get ready for this many chunks, and say how many threads may call `run` at once."""
+        if not self.learner.method.fine_tunes:  # A probe alone cannot keep several cores busy.
+            is_cuda = self.tasks.device.type == "cuda"
+            return 1 if is_cuda else max(1, min(torch.get_num_threads(), MAX_PROBE_WORKERS, chunks))
+        most = min(max_workers(self.tasks.device), chunks)
+        if most <= 1 or self.learner.settings.episode.varying:
             return 1
-        return min(torch.get_num_threads(), MAX_WORKERS)
+        self._workers = Workers(self.learner, self.draw(range(1))[1], most)
+        return self._workers.count
 
     def draw(self, numbers: range) -> tuple[Episodes, Task]:
         episodes = self.sampler.draw(numbers)
@@ -73,14 +86,16 @@ class Evaluation:
             task = replace(task, teacher=stored)
         if "queries" in self.learner.method.needs and self.learner.settings.queries_in_task:
             task = replace(task, query=self.tasks.samples(episodes.query).features)
+        if self.learner.method.fine_tunes and not self.learner.settings.episode.varying:
+            task = replace(task, probe=self._probe(numbers.start))
         return episodes, task
 
-    def fit(self, task: Task, advance: Callable[[float], None]) -> Predictor:
+    def fit(
+        self, task: Task, advance: Callable[[float], None], learner: Learner | None = None
+    ) -> Predictor:
         if self.learner.settings.episode.varying:
-            return self._learner_for(task).fit(task, advance)
-        if self.learner.method.fine_tunes and self.tasks.device.type == "cuda":
-            self._prefit(task.rng.episodes.start)
-        return self.learner.fit(task, advance)
+            learner = self._learner_for(task)
+        return (learner or self.learner).fit(task, advance)
 
     def _learner_for(self, task: Task) -> Learner:
         """A learner for one episode's shape, which evens out its classes only on request."""
@@ -89,29 +104,30 @@ class Evaluation:
             method = replace(method, weighs_classes=True)
         settings, shot = self.learner.settings, round(len(task.classes) / task.ways)
         episode = settings.episode.model_copy(update={"way": task.ways, "shot": shot})
-        return Learner(
-            method,
-            settings.model_copy(update={"episode": episode}),
-            lambda: self.learner.encoder,
-        )
+        return self.learner.sibling(method, settings.model_copy(update={"episode": episode}))
 
-    def _prefit(self, number: int) -> None:
-        """Fit the probes of this episode and its neighbours, in about the launches that one takes.
+    @torch.no_grad()
+    def _probe(self, number: int) -> Any:
+        """Fit the probes of this episode and its neighbours, in about the time that one takes.
 
         Blocks start at multiples of their size and are always whole. So an episode's rounding
         does not depend on the episode count, on resuming, or on the number of processes.
         """
-        if number not in self._prefitted:
-            first = number - number % PREFIT_EPISODES
-            block = range(first, first + PREFIT_EPISODES)
-            episodes = self.sampler.draw(block)
-            classes = episodes.support_classes
-            self.learner.prefit(
-                self.tasks.task(
-                    block, episodes.support, classes, episodes.classes, with_images=False
+        with self._probes_lock:
+            if number not in self._probes:
+                size = self._probes_at_once(PROBE_BLOCK_EPISODES)
+                first = number - number % size
+                block = range(first, first + size)
+                drawn = self.sampler.draw(block)
+                task = self.tasks.task(
+                    block, drawn.support, drawn.support_classes, drawn.classes, with_images=False
                 )
-            )
-            self._prefitted = block
+                probes = self.learner.method.load().fit_probes(task, self.learner.settings)
+                self.learner.encoder.runtime.wait()  # Other workers read them on other streams.
+                # A slower worker may still ask for one of the block before.
+                earlier = {n: probe for n, probe in self._probes.items() if n >= first - size}
+                self._probes = earlier | dict(zip(block, probes, strict=True))
+            return self._probes[number]
 
     @torch.no_grad()
     def run(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
@@ -122,9 +138,10 @@ class Evaluation:
         return _padded(singles, self.sampler.max_ways)
 
     def _run_batch(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
-        episodes, task = self.draw(numbers)
-        predictor = self.fit(task, advance)
-        return self.outcome(numbers, episodes, predictor.scores(self.tasks.samples(episodes.query)))
+        with self._workers.idle_learner() if self._workers else nullcontext() as learner:
+            episodes, task = self.draw(numbers)
+            scores = self.fit(task, advance, learner).scores(self.tasks.samples(episodes.query))
+            return self.outcome(numbers, episodes, scores)
 
     def outcome(self, numbers: range, episodes: Episodes, logits: Tensor) -> Arrays:
         best, chosen = logits.max(2)
@@ -174,9 +191,9 @@ class TeacherEvaluation(Evaluation):
         by_memory = CHUNK_BASE_LOGITS // (settings.episode.way * len(base.features))
         return max(1, min(by_time, by_memory))
 
-    @property
-    def workers(self) -> int:
-        return 1
+    def start_workers(self, chunks: int) -> int:
+        is_cuda = self.tasks.device.type == "cuda"
+        return 1 if is_cuda else max(1, min(torch.get_num_threads(), chunks))
 
     def _run_batch(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
         episodes, task = self.draw(numbers)

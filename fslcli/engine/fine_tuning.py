@@ -1,21 +1,31 @@
 """The one fine-tuning loop, and what it asks of a method."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fslcli.engine.activations import ActivationCache, FrozenFront
 from fslcli.engine.head import LinearHead
 from fslcli.engine.samples import Samples
 from fslcli.engine.task import Task
 from fslcli.errors import UserError
+from fslcli.models.dropout import RandomLayer
 from fslcli.models.encoder import Encoder
+from fslcli.models.split import split_before_trained_layers
 from fslcli.runtime.memory import advise_if_out_of_memory
+from fslcli.runtime.threads import stop_if_cancelled
 from fslcli.runtime.train_step import TrainStep
 
+CAPTURE_STEPS = 32
+"""Enough for a GPU to capture the step of a short last batch too, in epochs of up to 8 steps."""
+WEIGHT_COPIES = 4
+"""A worker holds the weights, their gradients and momenta, and a copy in the kernels' form."""
 DIVERGED_GROWTH = 10
 """Training has diverged if the weights' norm grew by this factor.
 
@@ -31,6 +41,13 @@ class Schedule(NamedTuple):
     """For each step, the arguments of `Objective.forward`."""
 
 
+class StepNeeds(NamedTuple):
+    memory: int
+    """An estimate of a worker's peak, in bytes."""
+    global_rng: bool
+    """The step draws from torch's global generator, which threads cannot share."""
+
+
 class Objective(nn.Module):
     """A fine-tuning method: its head, batches and loss.
 
@@ -42,6 +59,8 @@ class Objective(nn.Module):
     """The setting to lower if training diverges."""
     batch_setting: str
     """The setting to lower if memory runs out."""
+    front: FrozenFront
+    """The student's frozen layers. The loop sets this after it has called `optimizer`."""
 
     def __init__(self, student: Encoder, ways: int, settings: Any) -> None:
         super().__init__()
@@ -51,8 +70,13 @@ class Objective(nn.Module):
         """Freeze what is not trained, and return an optimiser for the rest."""
         raise NotImplementedError
 
-    def prefit(self, episodes: Task) -> None:
-        """Optionally fit, for many coming episodes at once, whatever needs only their features."""
+    @staticmethod
+    def fit_probes(episodes: Task, settings: Any) -> Sequence[Any]:
+        """Optionally fit, for many episodes at once, whatever needs only their features.
+
+        An episode's result comes back as `task.probe`.
+        """
+        return [None] * len(episodes.support)
 
     def start(self, task: Task) -> Schedule:
         """Initialise the head for an episode, and set the student's training mode."""
@@ -72,7 +96,11 @@ class Objective(nn.Module):
 
     def embed(self, images: Tensor, views: int = 1) -> Tensor:
         """The tuned features of uint8 images."""
-        return self.student.embed(images, views)
+        if views > 1 or self.front.network.cut is None:
+            return self.student.embed(images, views)
+        with torch.no_grad():
+            batches = images.split(self.student.batch_size)
+            return torch.cat([self.front.network.back(self.front.of(batch)) for batch in batches])
 
     def mixed_features(self, task: Task, tuned_support: Tensor) -> tuple[Tensor, Tensor]:
         """For plots: any mixes that the episode trained on, before and after fine-tuning."""
@@ -120,27 +148,86 @@ class FineTuner:
     """Fine-tunes a copy of the backbone, starting each episode from the pretrained weights."""
 
     def __init__(
-        self, objective: type[Objective], encoder: Encoder, ways: int, settings: Any
+        self,
+        objective: type[Objective],
+        encoder: Encoder,
+        ways: int,
+        settings: Any,
+        cache: ActivationCache | None = None,
     ) -> None:
         self.student, self.runtime = copy.deepcopy(encoder), encoder.runtime
-        self.pretrained = [*encoder.parameters(), *encoder.buffers()]
-        self.tuned = [*self.student.parameters(), *self.student.buffers()]
         with self.runtime.seeded(0):
             self.objective = objective(self.student, ways, settings).to(self.runtime.device)
+        optimizer = self.objective.optimizer()
+        network = split_before_trained_layers(self.student)
+        self.objective.front = FrozenFront(network, cache or ActivationCache())
+
+        self.generator, self.seeds_global_rng = torch.Generator(self.runtime.device), True
+        for module in self.student.modules():
+            if isinstance(module, RandomLayer):
+                module.generator = self.generator
         self.train_step = TrainStep(
-            self.objective, [self.objective.optimizer()], self.runtime, grow_loss_scale=False
+            self.objective,
+            [optimizer],
+            self.runtime,
+            grow_loss_scale=False,
+            generator=self.generator,
         )
+        pairs = zip(self.student.parameters(), encoder.parameters(), strict=True)
+        trained = {tuned: pretrained for tuned, pretrained in pairs if tuned.requires_grad}
+        self.tuned = [*trained, *self.student.buffers()]
+        self.pretrained = [*trained.values(), *encoder.buffers()]
         self.pretrained_norm = _norm(encoder)
 
-    def train(self, task: Task, advance: Callable[[float], None] = lambda share: None) -> None:
+    @torch.no_grad()
+    def _start(self, task: Task) -> Schedule:
+        torch._foreach_copy_(self.tuned, self.pretrained)
+        self.train_step.reset()
+        self.generator.manual_seed(task.rng.integer("dropout"))
+        return self.objective.start(task)
+
+    def _explaining_memory_errors(self) -> AbstractContextManager[None]:
+        return advise_if_out_of_memory(
+            f"Lower {self.objective.batch_setting} with --set. That changes the result, so fsl "
+            "does not do it by itself."
+        )
+
+    def trial(self, task: Task) -> StepNeeds:
+        """Measure the forward pass of an episode's first step."""
+        saved_bytes: list[int] = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: saved_bytes.append(tensor.nbytes), lambda nothing: nothing
+        )
+        with self._explaining_memory_errors(), self.runtime.seeded(0):
+            before = self.runtime.rng_state()
+            for batch in islice(self._start(task).batches, 1):
+                with torch.enable_grad(), hooks:
+                    self.objective(*batch)
+            global_rng = not torch.equal(before, self.runtime.rng_state())
+        weight_bytes = sum(parameter.nbytes for parameter in self.student.parameters())
+        return StepNeeds(sum(saved_bytes) + WEIGHT_COPIES * weight_bytes, global_rng)
+
+    def prepare_for_threads(self, task: Task) -> None:
+        """Do now what cannot be done beside other threads' episodes."""
+        self.seeds_global_rng = False
+        if self.train_step.graphed:
+            self.train(task, most_steps=CAPTURE_STEPS)
+            self.train_step.graphed.may_capture = False
+        self.runtime.wait()
+
+    def train(
+        self,
+        task: Task,
+        advance: Callable[[float], None] = lambda share: None,
+        most_steps: int | None = None,
+    ) -> None:
         """Take an episode's steps. `advance` is called with each one's share of the episode."""
-        with torch.no_grad():
-            for tuned, pretrained in zip(self.tuned, self.pretrained, strict=True):
-                tuned.copy_(pretrained)
-            self.train_step.reset()
-            steps, batches = self.objective.start(task)
-        with self.runtime.seeded(task.rng.integer("dropout")), torch.enable_grad():
-            for step, batch in enumerate(batches):
+        seed = task.rng.integer("dropout")
+        seeding = self.runtime.seeded(seed) if self.seeds_global_rng else nullcontext()
+        with self._explaining_memory_errors(), seeding, torch.enable_grad():
+            steps, batches = self._start(task)
+            for step, batch in enumerate(islice(batches, most_steps)):
+                stop_if_cancelled()
                 self.train_step.set_rate(self.objective.rate(step / steps))
                 self.train_step.step(*batch)
                 advance(1 / steps)
@@ -148,11 +235,7 @@ class FineTuner:
 
     def fit(self, task: Task, advance: Callable[[float], None] = lambda share: None) -> LinearHead:
         """The episode's head, for features from `objective.embed` until the next episode."""
-        with advise_if_out_of_memory(
-            f"Lower {self.objective.batch_setting} with --set. That changes the result, so fsl "
-            "does not do it by itself."
-        ):
-            self.train(task, advance)
+        self.train(task, advance)
         is_bounded = _norm(self.student) < DIVERGED_GROWTH * self.pretrained_norm
         if not (self.train_step.loss_sum.isfinite() & is_bounded):
             raise UserError(
@@ -164,4 +247,4 @@ class FineTuner:
 
 
 def _norm(encoder: Encoder) -> Tensor:
-    return torch.stack([parameter.detach().norm() for parameter in encoder.parameters()]).norm()
+    return nn.utils.get_total_norm(encoder.parameters())

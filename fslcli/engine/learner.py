@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from fslcli.engine import teacher
+from fslcli.engine.activations import ActivationCache
 from fslcli.engine.fine_tuning import FineTunedNetwork, FineTuner
 from fslcli.engine.method import Method
 from fslcli.engine.samples import Predictor
@@ -17,10 +18,23 @@ from fslcli.settings.methods import MethodSettings, TeacherSettings
 
 class Learner:
     def __init__(
-        self, method: Method, settings: MethodSettings, load_encoder: Callable[[], Encoder]
+        self,
+        method: Method,
+        settings: MethodSettings,
+        load_encoder: Callable[[], Encoder],
+        activations: ActivationCache | None = None,
     ) -> None:
         """`load_encoder` is called at most once, and only if the method runs the backbone."""
         self.method, self.settings, self._load_encoder = method, settings, load_encoder
+        self.activations = activations or ActivationCache()
+
+    def sibling(
+        self, method: Method | None = None, settings: MethodSettings | None = None
+    ) -> "Learner":
+        """A learner with a student of its own. It shares the backbone and its activations."""
+        return Learner(
+            method or self.method, settings or self.settings, lambda: self.encoder, self.activations
+        )
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -29,12 +43,17 @@ class Learner:
     @cached_property
     def tuner(self) -> FineTuner:
         ways = self.settings.episode.way
-        return FineTuner(self.method.load(), self.encoder, ways, self.settings)
+        return FineTuner(self.method.load(), self.encoder, ways, self.settings, self.activations)
 
     @torch.no_grad()
-    def prefit(self, episodes: Task) -> None:
-        """Let a fine-tuning method do batched work for episodes that `fit` will get one by one."""
-        self.tuner.objective.prefit(episodes)
+    def prepared(self, task: Task) -> Task:
+        """The task as the method takes it: with even classes and a teacher, if it needs those."""
+        if not self.method.weighs_classes:
+            task = task.oversampled()
+        if self.method.needs_teacher and task.teacher is None:
+            assert isinstance(self.settings, TeacherSettings)
+            task = replace(task, teacher=teacher.train(self.encoder, task, self.settings))
+        return task
 
     @torch.no_grad()
     def fit(self, task: Task, advance: Callable[[float], None] = lambda done: None) -> Predictor:
@@ -42,11 +61,7 @@ class Learner:
 
         A method that fine-tunes takes one episode, and its predictor is valid until the next call.
         """
-        if not self.method.weighs_classes:
-            task = task.oversampled()
-        if self.method.needs_teacher and task.teacher is None:
-            assert isinstance(self.settings, TeacherSettings)
-            task = replace(task, teacher=teacher.train(self.encoder, task, self.settings))
+        task = self.prepared(task)
         if self.method.fine_tunes:
             return FineTunedNetwork(self.tuner.objective, self.tuner.fit(task, advance))
         predictor: Predictor = self.method.load()(task, self.settings)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -106,6 +107,8 @@ class Task:
     """Its embeddings are [episode, class, text feature]. None if the backbone has no text tower."""
     pool: Tensor | None = None
     """[image, feature]: the user's unlabelled images, with the same features as `support`."""
+    probe: Any = None
+    """This episode's result of `Objective.fit_probes`, if it was fitted together with others."""
 
     @property
     def ways(self) -> int:

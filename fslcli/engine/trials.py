@@ -1,5 +1,6 @@
 """How long episodes and feature extraction will take, from a trial of a few steps."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from fslcli.engine.split import SplitImages
 from fslcli.engine.task import Task
 from fslcli.engine.teacher import StoredTeachers
 from fslcli.runtime import timing
+from fslcli.runtime.device import Runtime
 from fslcli.runtime.threads import run_in_parallel
 
 SAMPLED_EPISODES = 50
@@ -66,27 +68,39 @@ def seconds_for_episodes(
 
     one_off = max(0.0, timing.timed(lambda: run(1)) - timing.timed(lambda: run(1)))
     chunk = min(count, evaluation.chunk_size)
-    workers = max(1, min(evaluation.workers, -(-count // chunk)))
+    workers = evaluation.start_workers(-(-count // chunk))
     rounds = max(1.0, count / (chunk * workers))
     return one_off + rounds * timing.seconds_for_size(run_on_all_workers, chunk)
 
 
 def _fine_tuning_seconds(evaluation: Evaluation, count: int) -> float:
-    """Run an episode twice, with most of its steps left out. The first time warms up."""
-    learner, schedule = evaluation.learner, _ShortSchedule(evaluation.tasks.device)
+    """Run an episode twice on each worker, with most steps left out. The first time warms up."""
+    learner, schedules = evaluation.learner, list[_ShortSchedule]()
+    is_warm = False
 
     class Shortened(learner.method.load()):  # type: ignore[misc]
         def start(self, task: Task) -> Schedule:
-            return schedule.shorten(super().start(task))
+            schedules.append(short := _ShortSchedule(self.student.runtime, is_warm))
+            return short.shorten(super().start(task))
 
-    learner.method = replace(learner.method, code=Shortened)
-    episode = partial(evaluation.run, _typical_episode(evaluation, count), lambda done: None)
-    first = timing.timed(episode)
-    left_out_of_first, schedule.is_warm = schedule.steps_left_out, True
-    second = timing.timed(episode)
-    step = statistics.fmean(schedule.step_seconds or [0.0])
-    later = second + step * schedule.steps_left_out
-    return first + step * left_out_of_first + later * (count - 1)
+    def run_on_all_workers() -> None:
+        schedules.clear()
+        run_in_parallel(
+            partial(evaluation.run, advance=lambda done: None), [episode] * workers, workers
+        )
+
+    learner.method, episode = (
+        replace(learner.method, code=Shortened),
+        _typical_episode(evaluation, count),
+    )
+    start = timing.clock()
+    workers = evaluation.start_workers(count)
+    run_on_all_workers()
+    first, left_out_of_first, is_warm = timing.clock() - start, schedules[0].steps_left_out, True
+    second = timing.timed(run_on_all_workers)
+    step = statistics.fmean(schedules[0].step_seconds or [0.0])
+    later = second + step * schedules[0].steps_left_out
+    return first + step * left_out_of_first + later * (math.ceil(count / workers) - 1)
 
 
 def _typical_episode(evaluation: Evaluation, count: int) -> range:
@@ -99,23 +113,23 @@ def _typical_episode(evaluation: Evaluation, count: int) -> range:
 class _ShortSchedule:
     """Ends an episode's training early, and times the steps that it lets through."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.is_warm = device, False
+    def __init__(self, runtime: Runtime, is_warm: bool) -> None:
+        self.runtime, self.is_warm = runtime, is_warm
         self.steps_left_out = 0
         self.step_seconds: list[float] = []
 
     def shorten(self, schedule: Schedule) -> Schedule:
-        self.steps_left_out, self.step_seconds = schedule.steps, []
+        self.steps_left_out = schedule.steps
         return schedule._replace(batches=self._timed_batches(schedule))
 
     def _timed_batches(self, schedule: Schedule) -> Iterator[Any]:
         start = None
         for batch in schedule.batches:
             if start is None:  # What precedes the first batch is done once an episode.
-                wait_for(self.device)
+                self.runtime.wait()
                 start = timing.clock()
             yield batch
-            wait_for(self.device)
+            self.runtime.wait()
             self.steps_left_out -= 1
             self.step_seconds.append(timing.clock() - start)
             start += self.step_seconds[-1]
@@ -125,4 +139,4 @@ class _ShortSchedule:
     def _has_enough_steps(self) -> bool:
         if self.is_warm:
             return sum(self.step_seconds) >= timing.TRIAL_SECONDS
-        return len(self.step_seconds) >= warm_up_steps(self.device)
+        return len(self.step_seconds) >= warm_up_steps(self.runtime.device)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fslcli.data.bank import ImageBank
 from fslcli.engine.head import l2_normalize
 from fslcli.engine.task import Task
 from fslcli.engine.teacher import entropy, kept
@@ -84,6 +85,8 @@ class Felmi(LabelHallucination):
     settings: FelmiSettings
     mixes: Mixes | None = None
     """The latest episode's."""
+    base_images: ImageBank
+    """Those that its anchors are rows of."""
 
     def plan(self, task: Task, logits: Tensor) -> EpisodePlan:
         assert task.base and task.base.images
@@ -93,23 +96,21 @@ class Felmi(LabelHallucination):
         if mixup.kinds == "none":
             return EpisodePlan(base_rows)
         self.mixes = choose_mixes(task, support_copies(task, self.settings), logits, mixup)
-        anchor_images = None
-        if mixup.features == "live" and len(self.mixes.anchors):
-            anchor_images = task.base.images.take(self.mixes.anchors)
+        self.base_images = task.base.images
         mix_fields = {
             "mix_sources": self.mixes.features,
             "mix_shares": self.mixes.shares,
             "mix_labels": self.mixes.labels,
         }
-        return EpisodePlan(base_rows, anchor_images, mix_fields)
+        anchors = self.mixes.anchors if mixup.features == "live" else base_rows[:0]
+        return EpisodePlan(base_rows, anchors, mix_fields)
 
     def mixed_features(self, task: Task, tuned_support: Tensor) -> tuple[Tensor, Tensor]:
         if not self.mixes:
             return super().mixed_features(task, tuned_support)
-        assert task.base and task.base.images
         sources = [tuned_support[support_copies(task, self.settings)]]
         if len(self.mixes.anchors):
-            sources.append(self.embed(task.base.images.take(self.mixes.anchors)))
+            sources.append(self.embed(self.base_images.take(self.mixes.anchors)))
         return self.mixes.shares @ self.mixes.features, self.mixes.shares @ torch.cat(sources)
 
     def extra_loss(self, features: Tensor, batch: StudentBatch) -> Tensor | float:

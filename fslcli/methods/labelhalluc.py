@@ -5,6 +5,7 @@ fine-tuned on those and on the support set.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslcli.data.augment import DRAWS, augment
+from fslcli.engine.activations import Lookup
 from fslcli.engine.fine_tuning import Objective, Schedule, early_modules, freeze, weight_layers
 from fslcli.engine.head import LinearHead, l2_normalize
 from fslcli.engine.task import Task
@@ -23,10 +25,13 @@ from fslcli.settings.methods import HallucinationSettings
 
 
 class StudentBatch(NamedTuple):
-    images: Tensor
-    """uint8 [image, side, side, 3]: base images, then support images, then any extra images."""
-    draws: Tensor
-    """[image, DRAWS]: the random numbers of each image's augmentation."""
+    inputs: Tensor
+    """Of the base images, then the support images, then any extra images.
+
+    They are uint8 [image, side, side, 3] or, under `student.cache`, the frozen layers' activations.
+    """
+    draws: Tensor | None
+    """[image, DRAWS]: the random numbers of each image's augmentation. None for activations."""
     teacher_logits: Tensor
     """[base image, class]"""
     labels: Tensor
@@ -42,10 +47,14 @@ class StudentBatch(NamedTuple):
 class EpisodePlan(NamedTuple):
     base_rows: np.ndarray
     """The base images to distil."""
-    extra_images: Tensor | None = None
-    """Images that join every batch."""
+    extra_rows: np.ndarray = np.zeros(0, int)
+    """Base images that join every batch."""
     mix_fields: dict[str, Tensor] | None = None
     """Values for the last fields of every `StudentBatch`."""
+
+
+Inputs = Iterator[tuple[Tensor, Tensor | None]]
+"""The first two fields of each step's `StudentBatch`."""
 
 
 def shuffled_batches(
@@ -109,45 +118,101 @@ class LabelHallucination(Objective):
         self.student.train(self.settings.student.batch_statistics)
         freeze(self.frozen)
 
-        logits = pseudolabel(task.teacher, task.base)[0].T
-        batches = self._batches(task, logits, self.plan(task, logits))
-        return Schedule(self.settings.student.steps, batches)
-
-    def _batches(self, task: Task, logits: Tensor, plan: EpisodePlan) -> Iterator[StudentBatch]:
-        assert task.base and task.base.images and task.images is not None
         settings, random = self.settings.student, task.rng.generator("student")
-        resized, steps = self.student.resized, settings.steps
-        support_images = resized(task.images[0])
-        extra_images = support_images[:0]
-        if plan.extra_images is not None:
-            extra_images = resized(plan.extra_images)
+        base, base_activations = task.base, None
+        if settings.cache:
+            order = task.rng.shared("cached base images").permutation(len(base.features))
+            base, base_activations = self.front.base_sample(
+                base, np.sort(order[: settings.cached_base])
+            )
+        logits = pseudolabel(task.teacher, base)[0].T
+        task = replace(task, base=base)
+        plan, repeated = self.plan(task, logits), support_copies(task, self.settings)
 
-        repeated = support_copies(task, self.settings)
+        steps = settings.steps
         base_rows = shuffled_batches(plan.base_rows, steps, settings.base_batch, random)
         copies = shuffled_batches(np.arange(len(repeated)), steps, settings.support_batch, random)
-        batch_size = base_rows.shape[1] + copies.shape[1] + len(extra_images)
-        # Everything that the steps need goes to the device at once, so that no step waits.
-        draws = task.tensor(random.random((steps, batch_size, DRAWS), np.float32))
-        support_rows = task.tensor(repeated[copies])
-        labels = task.tensor(task.classes[repeated[copies]])
-        device_base_rows, device_copies = task.tensor(base_rows), task.tensor(copies)
-
-        for step, base_images in enumerate(task.base.images.batches(base_rows)):
-            yield StudentBatch(
-                torch.cat([resized(base_images), support_images[support_rows[step]], extra_images]),
-                draws[step],
-                logits[device_base_rows[step]],
-                labels[step],
-                device_copies[step],
-                **(plan.mix_fields or {}),
+        if base_activations:
+            inputs = self._activations(
+                task, base_activations, base_rows, plan.extra_rows, copies, random
             )
+        else:
+            inputs = self._images(task, base_rows, plan.extra_rows, repeated[copies], random)
+        # Everything that the steps need goes to the device at once, so that no step waits.
+        targets = zip(
+            logits[task.tensor(base_rows)],
+            task.tensor(task.classes[repeated[copies]]),
+            task.tensor(copies),
+            strict=True,
+        )
+        batches = (
+            StudentBatch(*step_inputs, *step_targets, **(plan.mix_fields or {}))
+            for step_inputs, step_targets in zip(inputs, targets, strict=True)
+        )
+        return Schedule(steps, batches)
+
+    def _images(
+        self,
+        task: Task,
+        base_rows: np.ndarray,
+        extra_rows: np.ndarray,
+        support_rows: np.ndarray,
+        random: np.random.Generator,
+    ) -> Inputs:
+        """The published way: each step augments its images anew. Rows are [step, image]."""
+        assert task.base and task.base.images and task.images is not None
+        resized, bank = self.student.resized, task.base.images
+        support = resized(task.images[0])
+        extra = resized(bank.take(extra_rows)) if len(extra_rows) else support[:0]
+        batch_size = base_rows.shape[1] + support_rows.shape[1] + len(extra)
+        draws = task.tensor(random.random((len(base_rows), batch_size, DRAWS), np.float32))
+        steps = zip(bank.batches(base_rows), task.tensor(support_rows), draws, strict=True)
+        for base, rows, step_draws in steps:
+            yield torch.cat([resized(base), support[rows], extra]), step_draws
+
+    def _activations(
+        self,
+        task: Task,
+        base: Lookup,
+        base_rows: np.ndarray,
+        extra_rows: np.ndarray,
+        copies: np.ndarray,
+        random: np.random.Generator,
+    ) -> Inputs:
+        """Each support copy has a few fixed augmentations, which the steps take in turn."""
+        assert task.images is not None
+        images, repeated = task.images[0], support_copies(task, self.settings)
+        versions = self.settings.student.cached_support // len(repeated)
+        turns = np.arange(len(copies))[:, None] % max(versions, 1)
+        # Only what some step takes is computed, since a large support set outlasts the steps.
+        needed, places = np.unique(turns * len(repeated) + copies, return_inverse=True)
+        image_rows = task.tensor(repeated[needed % len(repeated)])
+        draws = task.tensor(random.random((len(needed), DRAWS), np.float32))
+
+        @torch.no_grad()
+        def compute(rows: Tensor) -> Tensor:
+            if not versions:
+                return self.front.of(images[image_rows[rows]])
+            return self.front.network.front(self._augmented(images[image_rows[rows]], draws[rows]))
+
+        if not len(copies):
+            return
+        support = self.front.lookup(len(needed), compute)
+        extra = [base(task.tensor(extra_rows))] if len(extra_rows) else []
+        for rows, support_rows in zip(task.tensor(base_rows), task.tensor(places), strict=True):
+            yield torch.cat([base(rows), support(support_rows), *extra]), None
+
+    def _augmented(self, images: Tensor, draws: Tensor) -> Tensor:
+        pixels = self.student.pixels(images)
+        return augment(pixels, draws, self.settings.augment, self.student.spec.size)
 
     def forward(self, *tensors: Any) -> Tensor:
         batch, settings = StudentBatch(*tensors), self.settings.student
-        base_count, pixels = len(batch.teacher_logits), self.student.pixels(batch.images)
-        features = self.student(
-            augment(pixels, batch.draws, self.settings.augment, self.student.spec.size)
-        )
+        if batch.draws is None:
+            features = self.front.network.back(batch.inputs)
+        else:
+            features = self.student(self._augmented(batch.inputs, batch.draws))
+        base_count = len(batch.teacher_logits)
         logits = self.head(l2_normalize(features[: base_count + len(batch.labels)]))
         return (
             distillation(logits[:base_count], batch.teacher_logits, settings.temperature)

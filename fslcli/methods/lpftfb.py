@@ -25,8 +25,8 @@ MEANS_LOGIT_SCALE = 10.0
 
 
 class SupportBatch(NamedTuple):
-    images: Tensor
-    """uint8 [image, side, side, 3]"""
+    activations: Tensor
+    """Of the frozen layers. If none is frozen, they are the pixels."""
     labels: Tensor
 
 
@@ -49,7 +49,6 @@ class Lpftfb(Objective):
             self.hidden = nn.Linear(student.dimension, student.dimension, bias=False)
         self.head = CosineLayer(student.dimension, ways)
         self.early = early_modules(student, settings.ft.frozen_share)
-        self.prefitted: dict[int, cosine.CosineProbe] = {}
 
     def optimizer(self) -> torch.optim.Optimizer:
         self.student.requires_grad_(False)
@@ -59,13 +58,13 @@ class Lpftfb(Objective):
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.SGD(trained, self.settings.ft.lr, self.settings.ft.momentum, fused=True)
 
-    def prefit(self, episodes: Task) -> None:
-        probes = cosine.train(episodes, self.settings.lp)
-        self.prefitted = dict(zip(episodes.rng.episodes, probes.unbind(), strict=True))
+    @staticmethod
+    def fit_probes(episodes: Task, settings: LpftSettings) -> list[cosine.CosineProbe]:
+        return list(cosine.train(episodes, settings.lp).unbind())
 
     def start(self, task: Task) -> Schedule:
         assert task.images is not None
-        probe = self.prefitted.get(task.rng.episodes[0]) or cosine.train(task, self.settings.lp)
+        probe = task.probe or cosine.train(task, self.settings.lp)
         ft = self.settings.ft
         if ft.from_means:
             probe = _class_means_probe(task, probe.hidden)
@@ -80,16 +79,17 @@ class Lpftfb(Objective):
         orders = task.tensor(
             task.rng.generator("fine-tuning").random((ft.epochs, len(labels))).argsort(1)
         )
+        activations = self.front.lookup(len(images), lambda rows: self.front.of(images[rows]))
         batches = (
-            SupportBatch(images[rows], labels[rows])
+            SupportBatch(activations(rows), labels[rows])
             for order in orders
             for rows in order.split(ft.batch)
         )
         return Schedule(ft.epochs * math.ceil(len(labels) / ft.batch), batches)
 
     def forward(self, *batch: Any) -> Tensor:
-        images, labels = SupportBatch(*batch)
-        features = self.student(self.student.clean(images))
+        activations, labels = SupportBatch(*batch)
+        features = self.front.network.back(activations)
         logits = self.head(self.hidden(features).relu() if self.hidden else features)
         return firth_loss(logits, labels, self.settings.ft.firth)
 

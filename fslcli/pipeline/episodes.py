@@ -52,7 +52,7 @@ def run_episodes(
         evaluation, earlier_seconds = load_evaluation()
         processes = distributed.world_size()
         chunks = store.missing(count, min(evaluation.chunk_size, -(-count // processes)))
-        workers = max(1, min(evaluation.workers, len(chunks) // processes))
+        workers = evaluation.start_workers(len(chunks) // processes)
         accuracy = _RunningAccuracy(store, count) if "predicted" in names else None
         with progress(title, count, "episode", count - sum(map(len, chunks))) as advance:
             lock = Lock()

@@ -60,6 +60,15 @@ class Runtime:
         if self.cuda:
             torch.cuda.manual_seed(seed)
 
+    def rng_state(self) -> Tensor:
+        """The state of the global generator that draws on this device."""
+        return torch.cuda.get_rng_state(self.device) if self.cuda else torch.get_rng_state()
+
+    def wait(self) -> None:
+        """Wait for this thread's work on a GPU, which runs behind the host."""
+        if self.cuda:
+            torch.cuda.current_stream().synchronize()
+
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Seed torch inside the block, and give the caller's random state back after it."""

@@ -34,8 +34,11 @@ class CudaGraphStep:
     A step that waits for the device cannot be captured, and stays eager.
     """
 
-    def __init__(self, step: Callable[..., None]) -> None:
-        self.step = step
+    def __init__(self, step: Callable[..., None], generator: torch.Generator | None = None) -> None:
+        """`generator` is one that the step draws from, besides torch's global one."""
+        self.step, self.generator = step, generator
+        self.may_capture = True
+        """False while other threads use the device, whose work would end a capture."""
         self.eager_calls: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, CapturedStep] = {}
         self.synchronises = False
@@ -46,6 +49,8 @@ class CudaGraphStep:
         if self.synchronises:
             return self.step(*arguments)
         signature = tuple(value.shape if torch.is_tensor(value) else value for value in arguments)
+        if signature not in self.graphs and not self.may_capture:
+            return self.step(*arguments)
         if self.eager_calls[signature] < WARM_UP_CALLS:
             return self._warm_up(signature, arguments)
         if signature not in self.graphs:
@@ -88,6 +93,8 @@ class CudaGraphStep:
         inputs = [value.clone() if torch.is_tensor(value) else value for value in arguments]
         gc.collect()  # Collecting another graph during the capture would end the capture.
         graph = torch.cuda.CUDAGraph()
+        if self.generator:
+            graph.register_generator_state(self.generator)
         try:
             # The threads that prefetch images pin memory meanwhile, which the global mode forbids.
             with torch.cuda.graph(

@@ -1,9 +1,10 @@
 """Work on other threads, in order and in bounded memory."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,6 +13,8 @@ R = TypeVar("R")
 CORES = min(
     32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 )
+
+_worker = threading.local()
 
 
 def compute_threads() -> int:
@@ -40,12 +43,22 @@ def run_in_parallel(work: Callable[[T], None], items: Iterable[T], workers: int)
         return
     import torch
 
-    threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(
-        workers, initializer=torch.set_num_threads, initargs=(max(1, threads // workers),)
-    )
+    threads, cancelled = torch.get_num_threads(), threading.Event()
+
+    def start_worker() -> None:
+        torch.set_num_threads(max(1, threads // workers))
+        _worker.cancelled = cancelled
+
+    pool = ThreadPoolExecutor(workers, initializer=start_worker)
     try:
         deque(pool.map(work, items), maxlen=0)
     finally:
+        cancelled.set()
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
+
+
+def stop_if_cancelled() -> None:
+    """Long work under `run_in_parallel` calls this, so that Ctrl-C or an error ends it soon."""
+    if hasattr(_worker, "cancelled") and _worker.cancelled.is_set():
+        raise CancelledError

@@ -26,6 +26,7 @@ class TrainStep:
         runtime: Runtime,
         graphs: bool = True,
         grow_loss_scale: bool = True,
+        generator: torch.Generator | None = None,
     ) -> None:
         self.loss, self.optimizers = loss, optimizers
         self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -45,7 +46,8 @@ class TrainStep:
         # The scale is allocated on first use, which must not happen in a capture.
         self.scaler.scale(self.loss_sum)
         replayed = graphs and runtime.replays_graphs
-        self.step: Callable[..., None] = CudaGraphStep(self._step) if replayed else self._step
+        self.graphed = CudaGraphStep(self._step, generator) if replayed else None
+        self.step: Callable[..., None] = self.graphed or self._step
 
     def _step(self, *batch: Any) -> None:
         loss = self.loss(*batch)
@@ -66,9 +68,9 @@ class TrainStep:
     def reset(self) -> None:
         """Return the optimisers, the loss scale and the running loss to their initial state."""
         for optimizer in self.optimizers:
-            for state in optimizer.state.values():
-                for tensor in state.values():
-                    tensor.zero_()
+            states = optimizer.state.values()
+            if tensors := [tensor for state in states for tensor in state.values()]:
+                torch._foreach_zero_(tensors)
         self.loss_sum.zero_()
         self.scaler.update(INITIAL_LOSS_SCALE)
 

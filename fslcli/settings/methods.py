@@ -249,6 +249,10 @@ class LpftSettings(MethodSettings):
     def transductive(self) -> bool:
         return self.ft.batch_statistics
 
+    def cost(self, dimension: int) -> tuple[int, int]:
+        """That of the probe."""
+        return CosineSettings(episode=self.episode, lp=self.lp).cost(dimension)
+
 
 class FinetuneSettings(LpftSettings):
     @classmethod
@@ -329,6 +333,20 @@ class Student(Settings):
         True, "Train with dropout, and with BatchNorm on batch statistics, which replace its own."
     )
     frozen_share: float = frozen_setting()
+    cache: bool = setting(
+        False, "Run the frozen layers once for each of a fixed set of images, not at every step."
+    )
+    cached_base: int = setting(
+        1024,
+        "With cache: the base images that are distilled. They are not augmented.",
+        ge=1,
+        le=50_000,
+    )
+    cached_support: int = setting(
+        125,
+        "With cache: augmented support images an episode. With too few, they are not augmented.",
+        ge=0,
+    )
 
 
 _STEPS = {"mini": (151, 307), "cifar-fs": (921, 307), "fc100": (1440, 288), "tiered": (201, 201)}

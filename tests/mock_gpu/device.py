@@ -115,7 +115,7 @@ class MockGpu(ExitStack):
             "set_sync_debug_mode": lambda mode: setattr(self, "sync_debug_mode", mode),
             # Random numbers come from the CPU's generator, which fsl seeds and restores too.
             "manual_seed": returning(None),
-            "get_rng_state": returning(None),
+            "get_rng_state": returning(torch.zeros(0)),
             "set_rng_state": returning(None),
             "current_stream": returning(stream),
             "stream": nullcontext,
@@ -134,4 +134,5 @@ class MockGpu(ExitStack):
             "torch._C._group_tensors_by_device_and_dtype": group_tensors,
             # The mock's hooks hold only in the thread that entered it.
             "fslcli.data.bank.thread_map": lambda work, items, workers: map(work, items),
+            "fslcli.engine.workers.MAX_CUDA_WORKERS": 1,
         }

@@ -36,13 +36,18 @@ class Launch(NamedTuple):
 class Graph:
     def __init__(self, gpu):
         self.gpu, self.pool, self.launches = gpu, None, []
+        self._generators = [torch.default_generator]
         self._slots = weakref.WeakKeyDictionary()  # Numbers the storages made in the capture.
         self._slot_count, self._contents_before = 0, weakref.WeakKeyDictionary()
+
+    def register_generator_state(self, generator):
+        self._generators.append(generator)
 
     def begin(self, pool):
         if pool.reserved and not pool.graphs:
             raise RuntimeError("The pool was released with its last graph.")
-        self.pool, self._random_state = pool, torch.get_rng_state()
+        self.pool = pool
+        self._random_states = [generator.get_state() for generator in self._generators]
         pool.graphs.add(self)
 
     def end(self):
@@ -50,7 +55,8 @@ class Graph:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             for storage, content in self._contents_before.items():
                 storage.copy_(content)
-            torch.set_rng_state(self._random_state)
+            for generator, state in zip(self._generators, self._random_states, strict=True):
+                generator.set_state(state)
         self._contents_before.clear()
 
     def note_inputs(self, tensors):

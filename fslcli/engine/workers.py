@@ -1,0 +1,61 @@
+"""Several fine-tuning episodes at once, each on a thread with its own copy of the backbone.
+
+A CPU's cores work better on an episode each than together on one. On a GPU, the kernels of a small
+step cannot fill the device, so several episodes share it on separate streams.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+import psutil
+import torch
+
+from fslcli.engine.learner import Learner
+from fslcli.engine.task import Task
+
+MAX_CUDA_WORKERS = 8
+CUDA_WORKERS_BYTES = 2**32
+"""The memory of all workers on a GPU. Steps that need more keep it busy by themselves."""
+BYTES_PER_CORE = 2**30
+"""A cluster's job has a memory limit that the system does not report, but seldom less than this."""
+
+
+class Workers:
+    def __init__(self, learner: Learner, task: Task, most: int) -> None:
+        """`task` is a typical episode, on which the memory of a worker is measured."""
+        device, tuner = learner.encoder.runtime.device, learner.tuner
+        needs = tuner.trial(learner.prepared(task))
+        if device.type == "cuda":
+            memory = min(torch.cuda.mem_get_info(device)[0] // 2, CUDA_WORKERS_BYTES)
+        else:
+            cores = torch.get_num_threads()
+            memory = min(psutil.virtual_memory().available // 2, cores * BYTES_PER_CORE)
+        self.count = 1 if needs.global_rng else max(1, min(most, memory // needs.memory))
+        if device.type == "cpu":  # Of the counts that fit, one that leaves the fewest cores idle.
+            self.count = min(range(self.count, self.count // 2, -1), key=lambda n: cores % n)
+
+        self._idle: SimpleQueue[tuple[Learner, torch.cuda.Stream | None]] = SimpleQueue()
+        if self.count == 1:
+            self._idle.put((learner, None))
+            return
+        for worker in [learner, *(learner.sibling() for _ in range(self.count - 1))]:
+            worker.tuner.prepare_for_threads(learner.prepared(task))
+            self._idle.put((worker, torch.cuda.Stream() if device.type == "cuda" else None))
+
+    @contextmanager
+    def idle_learner(self) -> Iterator[Learner]:
+        learner, stream = self._idle.get()
+        try:
+            if stream is None:
+                yield learner
+            else:
+                torch.cuda.set_device(stream.device)  # A new thread would otherwise open GPU 0.
+                with torch.cuda.stream(stream):
+                    yield learner
+        finally:
+            self._idle.put((learner, stream))
+
+
+def max_workers(device: torch.device) -> int:
+    return MAX_CUDA_WORKERS if device.type == "cuda" else torch.get_num_threads()

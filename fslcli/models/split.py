@@ -1,0 +1,122 @@
+"""A network cut in two, so that fine-tuning runs its frozen front once for an image.
+
+The cut is made from outside with hooks, so it works on any network whose data pass through one
+block after another: ours, timm's and the user's.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fslcli.models.encoder import Encoder
+
+
+class _ReachedCut(Exception):
+    """Ends a forward pass early. Its argument is the input of the block at the cut."""
+
+
+def _stop(block: nn.Module, arguments: tuple[Any, ...]) -> None:
+    raise _ReachedCut(arguments[0])
+
+
+def _constant(value: Any, *arguments: Any, **keywords: Any) -> Any:
+    return value
+
+
+class SplitNetwork:
+    """`back(front(pixels))` is `encoder(pixels)`.
+
+    Without a `cut`, the front does nothing. Only one thread may use an encoder that is split.
+    """
+
+    def __init__(self, encoder: Encoder, cut: nn.Module | None = None) -> None:
+        self.encoder, self.cut = encoder, cut
+        size = encoder.spec.size
+        # `back` feeds this to the network's own forward method, which passes it on as far as the
+        # cut. If any of it got past the cut, the features would be NaN.
+        self._placeholder = torch.full((1, 3, size, size), torch.nan, device=encoder.runtime.device)
+        self._skipped: dict[nn.Module, Any] = {}
+        self.values = self._record_front().numel()
+        """The size of one image's activations."""
+
+    @torch.no_grad()
+    def _record_front(self) -> Tensor:
+        """Note what each module before the cut makes of the placeholder."""
+
+        def record(module: nn.Module, arguments: Any, output: Any) -> None:
+            for part in module.modules():  # A module that is skipped never calls its parts.
+                self._skipped.pop(part, None)
+            self._skipped[module] = output
+
+        with ExitStack() as hooks:
+            for module in self.encoder.modules():
+                if next(module.parameters(), None) is not None:
+                    hooks.enter_context(module.register_forward_hook(record))
+            return self.front(self._placeholder)
+
+    def front(self, pixels: Tensor) -> Tensor:
+        if self.cut is None:
+            return pixels
+        try:
+            with self.cut.register_forward_pre_hook(_stop):
+                self.encoder(pixels)
+        except _ReachedCut as reached:
+            return reached.args[0]
+        raise RuntimeError("The network never calls the block at the cut.")
+
+    def back(self, activations: Tensor) -> Tensor:
+        if self.cut is None:
+            return self.encoder(activations)
+        hook = self.cut.register_forward_pre_hook(lambda _, given: (activations, *given[1:]))
+        with hook, self._front_skipped():
+            return self.encoder(self._placeholder)
+
+    @contextmanager
+    def _front_skipped(self) -> Iterator[None]:
+        for module, output in self._skipped.items():
+            vars(module)["forward"] = partial(_constant, output)
+        try:
+            yield
+        finally:
+            for module in self._skipped:
+                del vars(module)["forward"]
+
+
+def split_before_trained_layers(encoder: Encoder) -> SplitNetwork:
+    """The latest cut that has only frozen layers before it, and that no connection bypasses.
+
+    Call it in evaluation mode.
+    """
+    network = encoder.network
+    layers = [
+        (name, layer)
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Conv2d | nn.Linear)
+    ]
+    first_trained = next((name for name, layer in layers if layer.weight.requires_grad), "")
+    path = first_trained.split(".") if layers and first_trained != layers[0][0] else []
+    for depth in range(len(path), 0, -1):  # The layer itself, then the blocks around it.
+        # A network may fail in any way when its parts disagree about the batch's size.
+        with suppress(AssertionError, AttributeError, IndexError, RuntimeError, ValueError):
+            split = SplitNetwork(encoder, network.get_submodule(".".join(path[:depth])))
+            if _is_exact(split):
+                return split
+    return SplitNetwork(encoder)
+
+
+def _is_exact(split: SplitNetwork) -> bool:
+    size, device = split.encoder.spec.size, split.encoder.runtime.device
+    pixels = torch.linspace(0, 1, 2 * 3 * size * size, device=device).view(2, 3, size, size)
+    with torch.enable_grad():
+        activations = split.front(pixels)
+    if activations.requires_grad or len(activations) != len(pixels):
+        return False
+    with torch.no_grad():
+        features, expected = split.back(activations), split.encoder(pixels)
+    return features.shape == expected.shape and bool(
+        (features - expected).norm() <= 0.01 * expected.norm()
+    )
