@@ -1,7 +1,7 @@
-"""Times each case beside its baseline: python -m benchmarks.speed [WORD ...]
+"""Times each case beside two baselines: python -m benchmarks.speed [WORD ...]
 
-Words choose cases by name. The two sides take turns, each in its own process, so that only ours
-has the command line's allocator settings.
+Words choose cases by name. The sides take turns, each in its own process. Ours and the tuned loop
+have the command line's allocator settings, and the authors' way has the defaults.
 """
 
 import contextlib
@@ -12,8 +12,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -26,24 +26,53 @@ from fslcli.runtime.memory import keep_freed_memory
 from fslcli.runtime.threads import CORES
 
 ROUNDS = 3
+OURS, AUTHORS, TUNED = SIDES = range(3)
+HEADER = (
+    "| Work | Per | fsl | Tuned loop | Ratio | Authors' way | Ratio | It is "
+    "| fsl's score | Tuned score | Authors' score | Of ceiling (GFLOP/s) |\n"
+    "|---|---|--:|--:|--:|--:|--:|---|--:|--:|--:|--:|"
+)
 
 
-@lru_cache(maxsize=1)
-def _sides(name: str, folder: Path, side: int) -> tuple:
-    folder.mkdir(parents=True, exist_ok=True)
+_prepared: dict[str, Callable[[], Done]] = {}
+"""In a side's process: its function for the current case."""
+
+
+def _prepare(case: Case, folder: Path, side: int) -> None:
+    _prepared.clear()
+    folder.mkdir()
     runtime = choose_runtime()
-    if side and runtime.cuda:
-        torch.backends.cudnn.allow_tf32 = True  # torch's default, which a plain loop would keep.
-    [case] = [case for case in cases(runtime.cuda) + wide_cases() if case.name == name]
-    return case.make(Bench(runtime, folder))
-
-
-def _once(name: str, folder: Path, side: int) -> tuple[float, Done]:
+    if side == AUTHORS and runtime.cuda:
+        torch.backends.cudnn.allow_tf32 = True  # This is torch's default.
     with contextlib.redirect_stderr(io.StringIO()):
-        work = _sides(name, folder / str(side), side)[side]
+        _prepared[case.name] = case.make(Bench(runtime, folder))[side]
+
+
+def _run(name: str) -> tuple[float, Done]:
+    """The seconds of one unit, and the outcome."""
+    with contextlib.redirect_stderr(io.StringIO()):
         start = time.perf_counter()
-        done = work()  # Its score is read from the device, so the device has finished.
+        done = _prepared[name]()  # Its score is read from the device, so the device has finished.
         return (done.seconds or time.perf_counter() - start) / done.units, done
+
+
+def _measure(
+    case: Case, processes: list[ProcessPoolExecutor], rounds: int
+) -> list[tuple[float, Done]]:
+    """For each side, the median seconds of one unit and the last outcome."""
+    with tempfile.TemporaryDirectory() as folder:
+        preparing = [
+            processes[side].submit(_prepare, case, Path(folder, str(side)), side) for side in SIDES
+        ]
+        for future in preparing:
+            future.result()
+        _warm_up, *turns = (
+            [process.submit(_run, case.name).result() for process in processes]
+            for _ in range(rounds + 1)
+        )
+    return [
+        (statistics.median(turn[side][0] for turn in turns), turns[-1][side][1]) for side in SIDES
+    ]
 
 
 def convolution_ceiling(runtime: Runtime) -> float:
@@ -67,10 +96,12 @@ def _duration(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}"
 
 
-def _new_processes() -> tuple[ProcessPoolExecutor, ProcessPoolExecutor]:
-    """One for our side, and one for the baseline."""
+def _new_processes() -> list[ProcessPoolExecutor]:
     spawn = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, spawn, keep_freed_memory), ProcessPoolExecutor(1, spawn)
+    return [
+        ProcessPoolExecutor(1, spawn, None if side == AUTHORS else keep_freed_memory)
+        for side in SIDES
+    ]
 
 
 def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
@@ -79,19 +110,11 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
     ceiling = convolution_ceiling(runtime)
     hardware = f"{platform.machine()}, {CORES} cores, {torch.backends.cpu.get_cpu_capability()}"
     print(f"{hardware}; {runtime.provenance()}; median of {rounds}\n")
-    print("| Work | Baseline | Per | fsl | Baseline | Ratio | Scores | Of ceiling (GFLOP/s) |")
-    print("|---|---|---|--:|--:|--:|--:|--:|")
+    print(HEADER)
     processes, errors = _new_processes(), {}
     for case in chosen:
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                _warm_up, *turns = (
-                    [
-                        process.submit(_once, case.name, Path(folder), side).result()
-                        for side, process in enumerate(processes)
-                    ]
-                    for _ in range(rounds + 1)
-                )
+            times, outcomes = zip(*_measure(case, processes, rounds), strict=True)
         except Exception as error:  # An error can leave CUDA unusable in its process.
             errors[case.name] = repr(error)
             print(f"| {case.name} | failed: {type(error).__name__} |", flush=True)
@@ -99,14 +122,17 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
                 process.shutdown()
             processes = _new_processes()
             continue
-        fast, slow = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
-        (_, ours), (_, theirs) = turns[-1]
+        cells = [case.name, case.unit, _duration(times[OURS])]
+        for side in TUNED, AUTHORS:
+            cells += [_duration(times[side]), f"{times[side] / times[OURS]:,.1f}x"]
+        cells.append(case.baseline)
+        cells += [f"{outcomes[side].score:.1f}" for side in (OURS, TUNED, AUTHORS)]
         share = ""
-        if ours.flops:  # On a shared machine the ceiling drifts, so the best one seen counts.
+        if flops := outcomes[OURS].flops:
+            # On a shared machine the ceiling drifts, so the best one seen counts.
             ceiling = max(ceiling, convolution_ceiling(runtime))
-            share = f"{ours.flops / fast / ceiling:.0%} of {ceiling / 1e9:,.0f}"
-        cells = [case.name, case.baseline, case.unit, _duration(fast), _duration(slow)]
-        cells += [f"{slow / fast:,.1f}x", f"{ours.score:.1f} / {theirs.score:.1f}", share]
+            share = f"{flops / times[OURS] / ceiling:.0%} of {ceiling / 1e9:,.0f}"
+        cells.append(share)
         print(f"| {' | '.join(cells)} |", flush=True)
     for process in processes:
         process.shutdown()

@@ -1,7 +1,4 @@
-"""The baselines against their papers' equations, one episode at a time in float64.
-
-`python -m benchmarks.baselines` also compares them with EasyFSL.
-"""
+"""The baselines against their papers' equations, one episode at a time in float64."""
 
 from unittest import mock
 
