@@ -20,6 +20,7 @@ from benchmarks.sides import Bench, Done, Sides
 from fslcli.data.bank import ImageBank
 from fslcli.data.rng import EpisodeRng
 from fslcli.engine import teacher
+from fslcli.engine.extraction import Extractor
 from fslcli.engine.fine_tuning import FineTuner, weight_layers
 from fslcli.engine.task import Base, Task
 from fslcli.methods import METHODS, cosine, felmi
@@ -265,6 +266,7 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
     network = oracles.network(spec, encoder.weights()).to(device)
     tuned_backbone = tuned_networks.Backbone(network, bench.runtime)
     base = Base(torch.rand(BASE_IMAGES, encoder.dimension, device=device), None)
+    extractor = Extractor(encoder)
     unit_base, classes = nn.functional.normalize(base.features), np.tile(task.classes, 5)
 
     def an_episode(
@@ -284,7 +286,10 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
             many = replace(task, rng=EpisodeRng(0, range(episodes)), images=images)
             return teacher.to_arrays(teacher.train(encoder, many, settings), base, settings.filter)
 
-        return an_episode(lambda: encoder.embed(torch.from_numpy(pool)), EPISODES, teach, episodes)
+        def extract() -> Tensor:
+            return torch.from_numpy(extractor.features(pool))
+
+        return an_episode(extract, EPISODES, teach, episodes)
 
     def authors() -> Done:
         def teach() -> object:

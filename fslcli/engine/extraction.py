@@ -1,15 +1,15 @@
 """Running a backbone over stored images."""
 
 import threading
-from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fslcli.data.bank import ImageBank
 from fslcli.engine.split import SplitImages
 from fslcli.models.encoder import Encoder
+from fslcli.models.inference import for_inference
 from fslcli.models.multi_layer import MultiLayerFeatures
 
 BATCHES_PER_CHUNK = 8
@@ -22,6 +22,10 @@ class Extractor:
         self.layers = MultiLayerFeatures(encoder) if middle else None
         self.batch_size = encoder.batch_size
         self._lock = threading.Lock()
+
+    @cached_property
+    def _fast_encoder(self) -> Encoder:
+        return for_inference(self.encoder)
 
     def chunk_size(self, views: int = 1) -> int:
         """How many images to extract between two saves."""
@@ -44,8 +48,7 @@ class Extractor:
         batches = bank.batches(
             [positions[start : start + size] for start in range(0, len(rows), size)]
         )
-        forward: Callable[[Tensor], Tensor] | None = (
-            self.layers.from_pixels if self.layers else None
-        )
-        features = [self.encoder.embed(batch, views, forward) for batch in batches]
+        encoder = self._fast_encoder
+        forward = MultiLayerFeatures(encoder).from_pixels if self.layers else None
+        features = [encoder.embed(batch, views, forward) for batch in batches]
         return torch.cat(features).cpu().numpy()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fslcli.models import pretrained, torchvision_models, winograd
+from fslcli.models import convolutions, pretrained, torchvision_models
 from fslcli.models.combined import CombinedNetwork
 from fslcli.models.conv4 import Conv4
 from fslcli.models.own import OwnNetwork
@@ -65,8 +65,7 @@ class Encoder(nn.Module):
         self.dimension = sum(self.block_sizes)
         if not is_own(spec.name):  # The user's code may rely on torch's usual memory layout.
             self.network.to(memory_format=torch.channels_last)
-            if runtime.device.type == "cpu" and runtime.dtype == torch.float32:
-                winograd.accelerate(self.network)
+            convolutions.use_winograd(self.network, runtime)
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.to(runtime.device).eval()

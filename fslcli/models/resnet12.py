@@ -18,14 +18,14 @@ class Block(nn.Module):
         self.conv2, self.bn2 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
         self.conv3, self.bn3 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
         self.downsample = nn.Sequential(conv(inputs, outputs, kernel=1), nn.BatchNorm2d(outputs))
-        self.drop = drop
+        self.pool, self.drop = nn.MaxPool2d(2), drop
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.leaky_relu_(self.bn1(self.conv1(x)), SLOPE)
         y = F.leaky_relu_(self.bn2(self.conv2(y)), SLOPE)
         y = self.bn3(self.conv3(y)).add_(self.downsample(x))
         # Pooling commutes with the activation, which then has a quarter of the work.
-        return self.drop(F.leaky_relu_(F.max_pool2d(y, 2), SLOPE))
+        return self.drop(F.leaky_relu_(self.pool(y), SLOPE))
 
 
 class ResNet12(StagedNetwork):
