@@ -6,7 +6,7 @@ It runs the CUDA code on the tests' mock GPU, so it needs no GPU and says nothin
 import numpy as np
 import torch
 
-from fslcli.engine.evaluation import PREFIT_EPISODES, Evaluation
+from fslcli.engine.evaluation import PROBE_BLOCK_EPISODES, Evaluation
 from fslcli.engine.learner import Learner
 from fslcli.engine.split import Split, SplitImages
 from fslcli.engine.task_builder import TaskBuilder
@@ -54,7 +54,7 @@ def count(
 
 
 def main() -> None:
-    together = PREFIT_EPISODES
+    together = PROBE_BLOCK_EPISODES
     print(
         f"| Method | Launches alone | Among {together} | Ratio | Syncs alone | Among {together} |"
     )

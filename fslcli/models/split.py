@@ -27,6 +27,26 @@ def _constant(value: Any, *arguments: Any, **keywords: Any) -> Any:
     return value
 
 
+def _first_token(layer: nn.Module, arguments: tuple[Any, ...]) -> Tensor:
+    return arguments[0][:, :1]
+
+
+def _class_token_layers(network: Any) -> list[nn.Module]:
+    """The layers of a vision transformer that need to see only the class token.
+
+    After the last attention no token affects another, and the features are the class token alone.
+    These layers are two thirds of the last block's work.
+    """
+    if type(network).__module__ != "timm.models.vision_transformer":
+        return []
+    from timm.models.vision_transformer import Block
+
+    last = network.blocks[-1]
+    if network.global_pool != "token" or network.attn_pool is not None or type(last) is not Block:
+        return []
+    return [last.attn.proj, last.norm2]
+
+
 class SplitNetwork:
     """`back(front(pixels))` is `encoder(pixels)`.
 
@@ -39,6 +59,7 @@ class SplitNetwork:
         # `back` feeds this to the network's own forward method, which passes it on as far as the
         # cut. If any of it got past the cut, the features would be NaN.
         self._placeholder = torch.full((1, 3, size, size), torch.nan, device=encoder.runtime.device)
+        self._class_token_layers = _class_token_layers(encoder.network)
         self._skipped: dict[nn.Module, Any] = {}
         self.values = self._record_front().numel()
         """The size of one image's activations."""
@@ -71,8 +92,12 @@ class SplitNetwork:
     def back(self, activations: Tensor) -> Tensor:
         if self.cut is None:
             return self.encoder(activations)
-        hook = self.cut.register_forward_pre_hook(lambda _, given: (activations, *given[1:]))
-        with hook, self._front_skipped():
+        with self._front_skipped(), ExitStack() as hooks:
+            hooks.enter_context(
+                self.cut.register_forward_pre_hook(lambda _, given: (activations, *given[1:]))
+            )
+            for layer in self._class_token_layers:
+                hooks.enter_context(layer.register_forward_pre_hook(_first_token))
             return self.encoder(self._placeholder)
 
     @contextmanager
