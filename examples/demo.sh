@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Both papers' methods and their baselines on the embedded, synthetic glyphs. Needs no download.
+# Both papers' methods and their baselines on the built-in, synthetic glyphs. Needs no download.
 set -euo pipefail
 episodes=${EPISODES:-8}
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# FBR's lambda, chosen on the validation classes and evaluated once on the novel ones. Needs no download.
+# Chooses the weight of the Firth penalty on the validation classes, and evaluates it once on the
+# novel classes. Needs no download.
 set -euo pipefail
 
 fsl pretrain | fsl benchmark --method cosine --method firth --shot 1 --way 20 --episodes "${EPISODES:-300}" \

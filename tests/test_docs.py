@@ -6,6 +6,8 @@ import pytest
 import fslcli
 from tests.conftest import ROOT, shell
 
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
 
 @pytest.fixture(scope="module")
 def glyphs(tmp_path_factory):
@@ -16,14 +18,27 @@ def glyphs(tmp_path_factory):
 
 def documented(language):
     """Blocks fenced as sh or python need no outside data. Those that do are indented instead."""
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     return [
         pytest.param(block, id=f"{page.name} {index}")
-        for page in pages
+        for page in PAGES
         for index, block in enumerate(
             re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
         )
     ]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.is_file(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 @pytest.mark.parametrize("block", documented("sh"))
