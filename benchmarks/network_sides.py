@@ -6,11 +6,13 @@ Data are synthetic and weights random, so a score only shows that the sides comp
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 
@@ -68,11 +70,16 @@ def _moved(tuned: torch.nn.Module, encoder: Encoder) -> float:
     return 1e6 * ((after - before).norm() / before.norm()).item()
 
 
+def _workers(encoder: Encoder) -> int:
+    """As in a run of many episodes, each core of a CPU takes its own."""
+    return 1 if encoder.runtime.cuda else compute_threads()
+
+
 def _our_fine_tuning(
     method: str, encoder: Encoder, task: Task, settings: MethodSettings, units: int, flops: float
 ) -> Callable[[], Done]:
-    """As in a run of many episodes, each core of a CPU takes one. An episode has `units`."""
-    workers = 1 if encoder.runtime.cuda else compute_threads()
+    """An episode has `units`."""
+    workers = _workers(encoder)
     tuners = [FineTuner(METHODS[method].load(), encoder, 5, settings) for _ in range(workers)]
 
     def ours() -> Done:
@@ -201,10 +208,8 @@ def pretraining(size: int, steps: int, bench: Bench) -> Sides:
 
 
 def _backbone_file(encoder: Encoder, bench: Bench) -> Path:
-    run, info = (
-        Run.of(**bench.options),
-        BackboneInfo(spec=encoder.spec, dataset="", recipe="random"),
-    )
+    run = Run.of(**bench.options)
+    info = BackboneInfo(spec=encoder.spec, dataset="", recipe="random")
     content = Content(in_group("weights", encoder.weights()), info)
     return run.get_or_make(run.entry(BackboneFile, "random", {}, {}), lambda scratch: content).path
 
@@ -224,10 +229,8 @@ def write_photos(
 def extraction(size: int, count: int, shape: tuple[int, int], bench: Bench) -> Sides:
     """From JPEG files to a features file. The score is the mean feature's length."""
     encoder = random_encoder(bench.runtime, name="resnet12", size=size)
-    root, path = (
-        write_photos(bench.folder / "jpeg", 4, count // 4, shape),
-        _backbone_file(encoder, bench),
-    )
+    root = write_photos(bench.folder / "jpeg", 4, count // 4, shape)
+    path = _backbone_file(encoder, bench)
     network = oracles.network(encoder.spec, encoder.weights()).to(bench.device)
     tuned_backbone = tuned_networks.Backbone(network, bench.runtime)
     transform, flops = oracles.transform(encoder.spec), forward_flops(encoder.spec)
@@ -266,7 +269,7 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
     network = oracles.network(spec, encoder.weights()).to(device)
     tuned_backbone = tuned_networks.Backbone(network, bench.runtime)
     base = Base(torch.rand(BASE_IMAGES, encoder.dimension, device=device), None)
-    extractor = Extractor(encoder)
+    extractor, blas = Extractor(encoder), ThreadpoolController().select(internal_api="openblas")
     unit_base, classes = nn.functional.normalize(base.features), np.tile(task.classes, 5)
 
     def an_episode(
@@ -281,15 +284,17 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
         return Done(1, length, seconds=teaching + extracting)
 
     def ours() -> Done:
-        def teach() -> object:
+        def teach_chunk(worker: int) -> None:
             images = task.images.expand(episodes, -1, -1, -1, -1)
             many = replace(task, rng=EpisodeRng(0, range(episodes)), images=images)
-            return teacher.to_arrays(teacher.train(encoder, many, settings), base, settings.filter)
+            teacher.to_arrays(teacher.train(encoder, many, settings), base, settings.filter)
 
         def extract() -> Tensor:
             return torch.from_numpy(extractor.features(pool))
 
-        return an_episode(extract, EPISODES, teach, episodes)
+        workers = _workers(encoder)
+        teach = partial(run_in_parallel, teach_chunk, range(workers), workers)
+        return an_episode(extract, EPISODES, teach, workers * episodes)
 
     def authors() -> Done:
         def teach() -> object:
@@ -313,7 +318,8 @@ def pseudolabelling(episodes: int, sample: int, bench: Bench) -> Sides:
             batches = (augment(task.images[0].repeat(5, 1, 1, 1)) for _ in range(episodes))
             every = tuned_networks.extract(tuned_backbone, batches).cpu().numpy()
             for features in np.split(oracles.l2_normalize(every), episodes):
-                model = oracles.logistic(features, classes)
+                with blas.limit(limits=1):  # NumPy's threads would contend with torch's.
+                    model = oracles.logistic(features, classes)
                 weight, bias = task.tensor(model.coef_), task.tensor(model.intercept_)
                 logits = torch.addmm(bias[:, None], weight, unit_base.T)
                 (teacher.entropy(logits) <= settings.filter.threshold).cpu()

@@ -5,12 +5,14 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fslcli.data.bank import ImageBank
 from fslcli.engine.split import SplitImages
 from fslcli.models.encoder import Encoder
 from fslcli.models.inference import for_inference
 from fslcli.models.multi_layer import MultiLayerFeatures
+from fslcli.runtime.threads import run_in_parallel
 
 BATCHES_PER_CHUNK = 8
 
@@ -45,10 +47,16 @@ class Extractor:
         # Each image is used once, so it stays on the host and is fetched shortly before its turn.
         bank = ImageBank(images.stored, self.encoder.runtime.device, resident=False)
         positions, size = images.positions(np.array(rows)), self.encoder.batch_size
-        batches = bank.batches(
-            [positions[start : start + size] for start in range(0, len(rows), size)]
-        )
+        starts = range(0, len(rows), size)
+        batches = bank.batches([positions[start : start + size] for start in starts])
         encoder = self._fast_encoder
         forward = MultiLayerFeatures(encoder).from_pixels if self.layers else None
-        features = [encoder.embed(batch, views, forward) for batch in batches]
+        features = [torch.empty(0)] * len(starts)
+
+        def embed(numbered: tuple[int, Tensor]) -> None:
+            features[numbered[0]] = encoder.embed(numbered[1], views, forward)
+
+        # The copy's many short operations do not divide well among cores, so each takes a batch.
+        workers = 1 if encoder is self.encoder else min(torch.get_num_threads(), len(starts))
+        run_in_parallel(embed, enumerate(batches), workers)
         return torch.cat(features).cpu().numpy()

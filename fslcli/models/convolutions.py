@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from fslcli.models import winograd
 from fslcli.runtime.device import Runtime
 
-TILE_SIDES = {torch.float32: (2, 3, 4, 5, 6), torch.bfloat16: (2, 4)}
+TILE_SIDES = {torch.float32: (2, 3, 4, 5, 6, 8), torch.bfloat16: (2, 4)}
 """Other tiles would round too badly."""
 MAX_PIXELS = 256**2
 """A whole image is transformed at once, and a larger one would be far out of cache."""
 
 # Measured costs. The unit is one multiplication of the direct method.
 PRODUCT_COST = 1.2
-TRANSFORM_COST, TRANSFORM_OVERHEAD = 50, 32
-"""Of a number in the spectrum of the maps; and what a row of them adds, counted in channels."""
+TRANSFORM_COST, TRANSFORM_COST_PER_SIDE = 25, 7
+"""Of a number in the spectrum of the maps. In a larger tile it is a sum of more terms."""
+ROW_OVERHEAD = 32
+"""Starting on a row of such numbers costs as much as this many channels more."""
 FILTER_COST = 90
 """Of a number in the spectrum of the filters, which seldom fits in cache."""
 CALL_COST = 2e7
@@ -34,9 +36,10 @@ def cheapest_side(
     pixels = images * height * width * (DIRECT_TRAINING_COST if training else 1)
     costs: dict[int | None, float] = {None: 9 * channels * outputs * (pixels + DIRECT_FILTER_COST)}
     products = PRODUCT_COST * channels * outputs
-    transforms = TRANSFORM_COST * (channels + outputs + TRANSFORM_OVERHEAD)
+    numbers = channels + outputs + ROW_OVERHEAD
     for side in TILE_SIDES[dtype] if height * width <= MAX_PIXELS else ():
         tiles = images * winograd.tile_count(side, height, width)
+        transforms = numbers * (TRANSFORM_COST + side * TRANSFORM_COST_PER_SIDE)
         frequency = tiles * (products + transforms) + FILTER_COST * channels * outputs
         costs[side] = (side + 2) ** 2 * frequency + CALL_COST
     return min(costs, key=costs.__getitem__)
@@ -77,7 +80,9 @@ class FixedWinogradConv2d(nn.Module):
             return self.layer(maps)
         with torch.autocast("cpu", enabled=False):
             if side not in self.spectra:
-                self.spectra[side] = winograd.to_spectrum("filters", side, weight)
+                # With the output channels last in memory, the products are quicker.
+                swapped = weight.transpose(0, 1)
+                self.spectra[side] = winograd.to_spectrum("filters", side, swapped).mT
             return winograd.apply_filters(maps.to(weight.dtype), self.spectra[side], side, bias)
 
 

@@ -13,7 +13,8 @@ V = B^T d B and E = A (dL/dY) A^T,
     dL/dd = B [U * E] B^T,    dL/dg = G^T [V * E] G.
 
 A transform is a sparse matrix along each axis, which also pads the maps, cuts the tiles and adds up
-their overlaps. Tiles of 4 magnify the rounding errors of a layer five times.
+their overlaps. Tiles of 4 magnify a layer's rounding errors 5 times, and tiles of 8 about 100
+times, which in float32 is 4e-5 of the result.
 """
 
 from collections.abc import Callable
@@ -34,6 +35,7 @@ POINTS = {
     4: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5)),
     5: (0, 1, -1, 2, -2, 0.5),
     6: (0, 1, -1, 2, -2, 0.5, -0.5),
+    8: (0, 0.4, -0.4, 0.8, -0.8, 1.25, -1.25, 2.5, -2.5),
 }
 """The points of interpolation for each side of a tile.
 
@@ -57,7 +59,7 @@ def matrices(side: int) -> dict[Kind, np.ndarray]:
         np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]])
         for size in (side + 2, 3, side)
     )
-    inputs = np.linalg.inv(full).T.round(14)
+    inputs = np.linalg.inv(full).T.round(12)
     scale = np.array([row[row != 0][-1:] for row in inputs])
     return {"inputs": inputs / scale, "filters": filters * scale, "outputs": outputs}
 
@@ -91,11 +93,16 @@ def _along_axis(
     # In compressed-row form.
     order, sizes = targets.argsort(kind="stable"), np.bincount(targets, minlength=target_count)
     columns = torch.from_numpy(sources[order]).int()
-    starts = torch.from_numpy(sizes.cumsum() - sizes).int()
+    starts = torch.from_numpy(np.append(0, sizes.cumsum())).int()
     weights = torch.from_numpy(values[order]).to(dtype)
     # Of torch's kernels for a sparse matrix times a dense one, this is the fastest.
     return lambda rows: F.embedding_bag(
-        columns, rows.view(source_count, -1), starts, mode="sum", per_sample_weights=weights
+        columns,
+        rows.view(source_count, -1),
+        starts,
+        mode="sum",
+        per_sample_weights=weights,
+        include_last_offset=True,
     )
 
 
