@@ -70,10 +70,12 @@ class Evaluation:
         if not self.learner.method.fine_tunes:  # A probe alone cannot keep several cores busy.
             is_cuda = self.tasks.device.type == "cuda"
             return 1 if is_cuda else max(1, min(torch.get_num_threads(), MAX_PROBE_WORKERS, chunks))
-        most = min(max_workers(self.tasks.device), chunks)
-        if most <= 1 or self.learner.settings.episode.varying:
+        if (
+            min(max_workers(self.tasks.device), chunks) <= 1
+            or self.learner.settings.episode.varying
+        ):
             return 1
-        self._workers = Workers(self.learner, self.draw(range(1))[1], most)
+        self._workers = Workers(self.learner, self.draw(range(1))[1], chunks)
         return self._workers.count
 
     def draw(self, numbers: range) -> tuple[Episodes, Task]:

@@ -41,7 +41,8 @@ class Schedule(NamedTuple):
     """For each step, the arguments of `Objective.forward`."""
 
 
-class StepNeeds(NamedTuple):
+class EpisodeNeeds(NamedTuple):
+    steps: int
     memory: int
     """An estimate of a worker's peak, in bytes."""
     global_rng: bool
@@ -192,7 +193,7 @@ class FineTuner:
             "does not do it by itself."
         )
 
-    def trial(self, task: Task) -> StepNeeds:
+    def trial(self, task: Task) -> EpisodeNeeds:
         """Measure the forward pass of an episode's first step."""
         saved_bytes: list[int] = []
         hooks = torch.autograd.graph.saved_tensors_hooks(
@@ -200,12 +201,15 @@ class FineTuner:
         )
         with self._explaining_memory_errors(), self.runtime.seeded(0):
             before = self.runtime.rng_state()
-            for batch in islice(self._start(task).batches, 1):
+            schedule = self._start(task)
+            for batch in islice(schedule.batches, 1):
                 with torch.enable_grad(), hooks:
                     self.objective(*batch)
             global_rng = not torch.equal(before, self.runtime.rng_state())
         weight_bytes = sum(parameter.nbytes for parameter in self.student.parameters())
-        return StepNeeds(sum(saved_bytes) + WEIGHT_COPIES * weight_bytes, global_rng)
+        return EpisodeNeeds(
+            schedule.steps, sum(saved_bytes) + WEIGHT_COPIES * weight_bytes, global_rng
+        )
 
     def prepare_for_threads(self, task: Task) -> None:
         """Do now what cannot be done beside other threads' episodes."""

@@ -15,6 +15,8 @@ from fslcli.engine.learner import Learner
 from fslcli.engine.task import Task
 
 MAX_CUDA_WORKERS = 8
+MIN_CUDA_WORKER_STEPS = 5000
+"""A worker on a GPU takes seconds to set up, which fewer steps would not repay."""
 CUDA_WORKERS_BYTES = 2**32
 """The memory of all workers on a GPU. Steps that need more keep it busy by themselves."""
 BYTES_PER_CORE = 2**30
@@ -22,14 +24,16 @@ BYTES_PER_CORE = 2**30
 
 
 class Workers:
-    def __init__(self, learner: Learner, task: Task, most: int) -> None:
+    def __init__(self, learner: Learner, task: Task, episodes: int) -> None:
         """`task` is a typical episode, on which the memory of a worker is measured."""
         device, tuner = learner.encoder.runtime.device, learner.tuner
         needs = tuner.trial(learner.prepared(task))
         if device.type == "cuda":
             memory = min(torch.cuda.mem_get_info(device)[0] // 2, CUDA_WORKERS_BYTES)
+            most = min(MAX_CUDA_WORKERS, episodes, episodes * needs.steps // MIN_CUDA_WORKER_STEPS)
         else:
             cores = torch.get_num_threads()
+            most = min(cores, episodes)
             memory = min(psutil.virtual_memory().available // 2, cores * BYTES_PER_CORE)
         self.count = 1 if needs.global_rng else max(1, min(most, memory // needs.memory))
         if device.type == "cpu":  # Of the counts that fit, one that leaves the fewest cores idle.

@@ -23,6 +23,8 @@ from fslcli.models.encoder import Encoder
 from fslcli.models.losses import distillation
 from fslcli.settings.methods import HallucinationSettings
 
+ADAM_BETA_2 = 0.99
+
 
 class StudentBatch(NamedTuple):
     inputs: Tensor
@@ -94,6 +96,12 @@ class LabelHallucination(Objective):
             {"params": trained, "lr": settings.lr},
             {"params": list(self.head.parameters()), "lr": settings.head_lr},
         ]
+        if settings.optimizer == "adam":
+            betas, capturable = (
+                (settings.momentum, ADAM_BETA_2),
+                self.student.runtime.replays_graphs,
+            )
+            return torch.optim.Adam(groups, betas=betas, fused=True, capturable=capturable)
         return torch.optim.SGD(
             groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True
         )

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from fslcli.settings.base import Settings, group, setting
 from fslcli.settings.episodes import EpisodeSettings
 from fslcli.settings.images import Augmentation, published_augmentation
 
 MAX_SUPPORT_TEACHER_ROWS = 250
+LAST_BLOCK_OF_TWELVE = 0.92
+"""The frozen share that leaves a transformer of twelve blocks its last one."""
 FIRTH_GRID = (0, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
@@ -228,7 +230,13 @@ class FineTuning(Settings):
     )
 
 
+class FastRates(NamedTuple):
+    own: float
+    timm: float
+
+
 class LpftSettings(MethodSettings):
+    fast_rates: ClassVar[FastRates] = FastRates(own=0.1, timm=0.02)
     lp: LinearProbing = group(LinearProbing)
     ft: FineTuning = group(FineTuning)
     calibrate: bool = setting(False, "End with Distribution Calibration on the tuned features.")
@@ -237,10 +245,14 @@ class LpftSettings(MethodSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         schedule: dict[str, Any] = {}
+        # A larger support set takes more steps in an epoch, so each one is smaller.
+        rate_share = min(1, max(0.1, 25 / (context.way * context.shot)))
         if context.fast_own_network:
-            schedule = {"epochs": 20, "batch": 25, "lr": 0.01, "momentum": 0.9}
+            schedule = {"epochs": 8, "batch": 25, "momentum": 0.9, "frozen_share": 0.75}
+            schedule["lr"] = round(cls.fast_rates.own * rate_share, 5)
         elif context.preset == "fast":
-            schedule = {"epochs": 5, "batch": 8, "lr": 0.005, "frozen_share": 0.75}
+            schedule = {"epochs": 5, "batch": 8, "frozen_share": LAST_BLOCK_OF_TWELVE}
+            schedule["lr"] = round(cls.fast_rates.timm * max(rate_share, 0.25), 5)
         elif context.pretrained_on == "glyphs":
             schedule = {"epochs": 50}
         return {"ft": schedule} | _calibration_defaults(context)
@@ -255,6 +267,9 @@ class LpftSettings(MethodSettings):
 
 
 class FinetuneSettings(LpftSettings):
+    fast_rates: ClassVar[FastRates] = FastRates(own=0.03, timm=0.005)
+    """Its head starts with larger logits than a probe has, and so with larger gradients."""
+
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         # A short schedule ends before a random head has learnt the classes.
@@ -295,9 +310,14 @@ class TeacherSettings(MethodSettings):
             augmentation["fill"] = context.fill
         if context.fast_own_network:
             augmentation |= {"pad": context.size // 16, "jitter": 0.0}
-        rows = (50 if context.fast_own_network else 25) * max(context.way, 5)
+        rows_per_class = 25
+        if context.preset == "fast" and not context.pretrained_on:
+            rows_per_class = 10  # On a large network, more would cost more than the student does.
+        elif context.preset == "fast" and not context.is_support:
+            rows_per_class = 50
+        rows = rows_per_class * max(context.way, 5)
         if context.is_support:
-            rows = min(25 * max(context.way, 5), MAX_SUPPORT_TEACHER_ROWS)
+            rows = min(rows, MAX_SUPPORT_TEACHER_ROWS)
         return {"teacher.rows": rows, "augment": augmentation}
 
 
@@ -319,10 +339,13 @@ class Student(Settings):
     support_batch: int = setting(
         125, "Support images per step. A smaller support set is repeated to fill it.", ge=1
     )
+    optimizer: Literal["sgd", "adam"] = setting(
+        "sgd", "adam gets further in few steps, and needs rates about a hundredth of SGD's."
+    )
     lr: float = setting(0.025, "Learning rate of the backbone.", gt=0)
     head_lr: float = setting(0.05, "Learning rate of the head.", gt=0)
-    momentum: float = setting(0.9, "Momentum.", ge=0, lt=1)
-    weight_decay: float = setting(5e-4, "Weight decay.", ge=0)
+    momentum: float = setting(0.9, "Momentum, or Adam's beta 1.", ge=0, lt=1)
+    weight_decay: float = setting(5e-4, "Weight decay of SGD.", ge=0)
     decay: bool = setting(False, "Lower the rates linearly to 0.")
     temperature: float = setting(4.0, "Temperature of the distillation.", gt=0)
     support_weight: float = setting(
@@ -337,7 +360,7 @@ class Student(Settings):
         False, "Run the frozen layers once for each of a fixed set of images, not at every step."
     )
     cached_base: int = setting(
-        1024,
+        512,
         "With cache: the base images that are distilled. They are not augmented.",
         ge=1,
         le=50_000,
@@ -351,6 +374,30 @@ class Student(Settings):
 
 _STEPS = {"mini": (151, 307), "cifar-fs": (921, 307), "fc100": (1440, 288), "tiered": (201, 201)}
 _SHORT = {"steps": 40, "base_batch": 50, "support_batch": 25, "from_teacher": True, "decay": True}
+_FAST_OWN = _SHORT | {
+    "cache": True,
+    "frozen_share": 0.5,
+    "steps": 24,
+    "base_batch": 8,
+    "optimizer": "adam",
+    "lr": 3.5e-4,
+    "head_lr": 0.005,
+    "momentum": 0.8,
+    "support_weight": 2.0,
+}
+_FAST_TIMM = _SHORT | {
+    "cache": True,
+    "cached_base": 192,
+    "cached_support": 0,
+    "frozen_share": LAST_BLOCK_OF_TWELVE,
+    "steps": 12,
+    "base_batch": 16,
+    "lr": 0.01,
+    "support_weight": 3.0,
+    # The teacher's head fits features under the pretrained statistics. So few steps cannot refit it
+    # to those of the user's images.
+    "batch_statistics": False,
+}
 
 
 class HallucinationSettings(TeacherSettings):
@@ -362,19 +409,11 @@ class HallucinationSettings(TeacherSettings):
             "steps": _STEPS.get(context.dataset, (200, 200))[context.shot > 1]
         }
         if context.fast_own_network:
-            student = _SHORT | {
-                "steps": 100,
-                "base_batch": 25,
-                "support_weight": 2.0,
-                "frozen_share": 0.5,
-            }
-            if context.is_support:  # The full schedule overfits a pool of a few dozen images.
-                student |= {"steps": 30, "lr": 0.005, "batch_statistics": False}
+            student = _FAST_OWN
+            if context.is_support:  # A pool of a few dozen images gives poor statistics.
+                student = student | {"lr": 2e-4, "batch_statistics": False}
         elif context.preset == "fast":
-            student = _SHORT | {"steps": 12, "base_batch": 16, "lr": 0.002, "frozen_share": 0.75}
-            # The teacher's head fits features under the pretrained statistics. So few steps cannot
-            # refit it to those of the user's images.
-            student["batch_statistics"] = False
+            student = _FAST_TIMM
         elif context.pretrained_on == "glyphs":
             student = _SHORT
         return super().defaults(context) | {"student": student}
@@ -430,7 +469,7 @@ class FelmiSettings(HallucinationSettings):
         mixup = {"weight": gamma, "alpha": alpha, "count": count}
         defaults = super().defaults(context) | _threshold(context.way)
         if context.fast_own_network:
-            return defaults | {"mixup": mixup | {"weight": 1.0, "anchors": 5}}
+            return defaults | {"mixup": mixup | {"weight": 1.0, "anchors": 2}}
         if context.preset == "fast":
-            mixup["anchors"] = 4
+            return defaults | {"mixup": mixup | {"anchors": 4}}
         return defaults | {"student.support_weight": beta, "mixup": mixup}
