@@ -13,7 +13,8 @@ import numpy as np
 from fslcli.errors import UserError
 from fslcli.store.hdf5 import open_hdf5
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Raise it when an earlier release would misread a file. Every earlier version stays readable."""
 KINDS = ("images", "backbone", "features", "labels", "results", "classifier")
 LOCKS_FOLDER = ".locks"
 """Every workspace that fsl has written to has this folder."""

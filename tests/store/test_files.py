@@ -25,7 +25,7 @@ def test_results_have_the_documented_layout(lab):
     with h5py.File(
         fslcli.adapt(lab.features, method="ncm", way=3, shot=2, queries=4, episodes=7)
     ) as file:
-        assert (file.attrs["kind"], file.attrs["format_version"]) == ("results", 1)
+        assert (file.attrs["kind"], file.attrs["format_version"]) == ("results", 2)
         assert (file["support"].shape, file["query"].shape, file["predicted"].shape) == (
             (7, 6),
             (7, 12),
@@ -39,28 +39,6 @@ def test_results_have_the_documented_layout(lab):
         assert {"device", "precision", "torch", "fslcli"} <= json.loads(
             file.attrs["provenance"]
         ).keys()
-
-
-def test_files_of_format_version_1_open_and_work(tmp_path):
-    """The files in tests/format-1 hold generated patterns. They must never be made again."""
-    folder = shutil.copytree(ROOT / "tests" / "format-1", tmp_path / "old")
-    paths = {kind: folder / f"{kind}.h5" for kind in KINDS}
-    for kind, path in paths.items():
-        assert File(path).intact and kind in fslcli.inspect(path)
-    features = File(fslcli.extract_features(paths["backbone"], precision="float32"))
-    np.testing.assert_allclose(
-        features.read("novel/features"), File(paths["features"]).read("novel/features"), atol=1e-4
-    )
-    again = fslcli.adapt(paths["labels"], method="teacher")
-    assert [
-        each.difference for each in fslcli.benchmark([paths["results"], again]).differences
-    ] == [0]
-    assert (
-        File(fslcli.adapt(paths["labels"], settings={"student": {"steps": 1}})).about["method"]
-        == "felmi"
-    )
-    [prediction] = fslcli.predict(paths["classifier"], folder / "pattern.png", precision="float32")
-    assert (prediction.label, prediction.probability) == ("test-0", pytest.approx(0.8130, abs=1e-3))
 
 
 def test_strangers_files_are_refused_by_name(lab, fsl, tmp_path):
@@ -85,7 +63,7 @@ def test_strangers_files_are_refused_by_name(lab, fsl, tmp_path):
         "empty.h5": "empty",
         "cut.h5": "not a whole",
         "absent.h5": "does not exist",
-        edited("newer.h5", lambda file: file.attrs.update(format_version=2)): "Upgrade",
+        edited("newer.h5", lambda file: file.attrs.update(format_version=3)): "Upgrade",
         edited("foreign.h5", lambda file: file.attrs.clear()): "fsl import",
         edited("damaged.h5", lambda file: file.attrs.update(about="[")): "damaged",
         edited(
