@@ -41,13 +41,10 @@ class EarlierImages:
     def __init__(self, classifier: ClassifierFile) -> None:
         classifier.require_intact()
         if "support/features" not in classifier.shapes:
-            reason = (
-                f"was made with {classifier.info.method}, which trains on the photos themselves"
-                if "support/held_out_scores" in classifier.shapes
-                else "was made by fsl 1.0.0, and holds no features of its photos"
-            )
             raise UserError(
-                f"{classifier.path} {reason}. Put the old and the new photos in one folder, and "
+                f"{classifier.path} ({classifier.info.method}) holds no features of its photos, "
+                "so it cannot grow. That is so for methods that train on the photos themselves, "
+                "and for files from fsl 1.0.0. Put the old and the new photos in one folder, and "
                 "run `fsl adapt --support FOLDER`. With the default method, the result can grow."
             )
         self.file = classifier

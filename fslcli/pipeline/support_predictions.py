@@ -10,8 +10,6 @@ from fslcli.report.photo_sections import Findings
 from fslcli.report.predictions import Prediction
 from fslcli.store.kinds import ClassifierFile
 
-SCORES = "support/held_out_scores"
-
 
 def support_findings(
     file: ClassifierFile, images: list[LabelledImage], hashes: list[str], threshold: float
@@ -25,8 +23,9 @@ def support_findings(
         by_content.setdefault(content, {}).setdefault(image.label, image.path)
 
     predictions, missing, moved = [], 0, 0
-    rows = zip(names, file.read_names("support/hashes"), truths, guesses, strict=True)
-    for (name, content, truth, guess), scores in zip(rows, _scores(file, names), strict=True):
+    all_scores = file.read("support/held_out_scores").tolist()  # NaN if an image was not tested.
+    rows = zip(names, file.read_names("support/hashes"), truths, guesses, all_scores, strict=True)
+    for name, content, truth, guess, scores in rows:
         paths: Mapping[str, str] = by_content.get(content, {})
         missing += not paths
         moved += bool(paths) and truth not in paths and not paths.keys().isdisjoint(classes)
@@ -44,11 +43,6 @@ def support_findings(
             f"Moved to another class since: {counted(moved, 'photo')}. This page has the labels "
             "that the classifier learned. Run `fsl adapt` again to learn the new ones."
         )
-    if SCORES not in file.shapes:
-        notes.append(
-            "This classifier file has no held-out probabilities. Make it again to see the least "
-            "sure and the unfamiliar photos."
-        )
     return Findings(
         file.path.name,
         classes,
@@ -57,12 +51,3 @@ def support_findings(
         support_report=file.info.report,
         notes=notes,
     )
-
-
-def _scores(file: ClassifierFile, names: list[str]) -> list[list[float]]:
-    """The guess's probability, the own class's, and the familiarity. NaN where unknown."""
-    if SCORES in file.shapes:
-        return file.read(SCORES).tolist()
-    # An earlier file lists only its suspects, whose own class got next to nothing.
-    suspects = {name: share for name, _, share in file.info.report.get("suspects", [])}
-    return [[suspects[name], 0.0, np.nan] if name in suspects else [np.nan] * 3 for name in names]

@@ -100,15 +100,15 @@ def _sureness(row: Prediction) -> float:
     """Of the true label if that is known, else of the predicted one."""
     if row.truth_probability is not None:
         return row.truth_probability
-    return row.probability or float(row.label == row.truth)
+    return row.probability or 0.0
 
 
 def _card(row: Prediction) -> Card:
-    guess = f"{row.best_guess}" + ("" if row.probability is None else f" {row.probability:.0%}")
     if row.best_guess is None:
         return Card(row, row.truth or "", "not tested")
     if row.rejected:
         return Card(row, row.truth or "none of these", f"rejected; nearest {row.best_guess}")
+    guess = f"{row.best_guess} {row.probability:.0%}"
     if row.truth is None or row.truth == row.label:
         return Card(row, guess, "")
     return Card(row, row.truth, f"taken for {guess}", is_wrong=True)
