@@ -1,4 +1,4 @@
-"""The error for mistakes in a call or its input, and the wording that its messages share."""
+"""The error for mistakes in a call or its input, and the wording that messages share."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -6,6 +6,11 @@ from difflib import get_close_matches
 
 class UserError(Exception):
     """A mistake that the user can fix. The message gives the cause and the remedy."""
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 image" or "1,200 images"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def short_list(items: Iterable[object], limit: int = 5) -> str:
@@ -16,10 +21,10 @@ def short_list(items: Iterable[object], limit: int = 5) -> str:
 
 
 def unknown(what: str, name: str, known: Collection[str]) -> UserError:
-    close = [key for key in known if key.endswith(f".{name}")] or get_close_matches(
-        name, known, n=1
-    )
-    hint = (
-        f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {short_list(known, 60)}."
-    )
+    """The error for a name that is not among the `known`. `lr` suggests `ft.lr` and `lp.lr`."""
+    in_groups = [key for key in known if key.endswith(f".{name}")]
+    if close := in_groups or get_close_matches(name, known, n=1):
+        hint = f"Did you mean {' or '.join(close)}?"
+    else:
+        hint = f"Choose from: {short_list(known, 60)}."
     return UserError(f"Unknown {what} '{name}'. {hint}")

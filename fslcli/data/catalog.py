@@ -46,6 +46,16 @@ def plain(name: str) -> str:
     return "".join(filter(str.isalnum, name)).lower()
 
 
+def folder_name(name: str) -> str:
+    """A user's folder that is called like a catalogued set is ./NAME, so that the two never mix."""
+    return f"./{name}" if name in CATALOG else name
+
+
+def bare_name(name: str) -> str:
+    """Undo `folder_name`. Images files hold this name."""
+    return name.removeprefix("./")
+
+
 def identify(dataset: str | Path) -> tuple[str, Path | None]:
     """The set's name, and its path if it is the user's own.
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from fslcli.data.folders import Folders, Parts, as_text, counted
+from fslcli.data.folders import Folders, Parts, as_text
 from fslcli.data.split_names import parse_split, separate_prefixes
-from fslcli.errors import UserError, short_list
+from fslcli.errors import UserError, counted, short_list
 
 MAX_OTHER_FOLDERS = 3
 """Beside more folders than this, a lone train/ with folders inside is one class among many."""

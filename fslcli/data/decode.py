@@ -12,8 +12,8 @@ from PIL.Image import Transpose
 
 from fslcli.data.colour import background_for, to_srgb
 from fslcli.data.deep import check_size, read_deep
-from fslcli.data.folders import as_text, counted
-from fslcli.errors import UserError
+from fslcli.data.folders import as_text
+from fslcli.errors import UserError, counted
 from fslcli.settings.images import MAX_PIXELS, BackboneSpec, Decoding
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")

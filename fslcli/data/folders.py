@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fslcli.errors import short_list
+from fslcli.errors import counted, short_list
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
@@ -41,11 +41,6 @@ def as_text(name: str) -> str:
     Bytes that are not UTF-8 become escapes such as \\xea, so that different names stay different.
     """
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 image" or "1,200 images"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def has_image_suffix(name: str) -> bool:

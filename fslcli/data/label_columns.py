@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
 from fslcli.data.split_names import parse_split
@@ -62,7 +63,7 @@ def _guess(table: Table, columns: list[int]) -> list[int]:
     best, labels = choices[0]
     # Columns without a repeated value group the rows alike, whatever they mean.
     repeats = len(set(labels)) < len(labels)
-    if all(repeats and _group_alike(labels, other) for _, other in choices[1:]):
+    if all(repeats and group_alike(labels, other) for _, other in choices[1:]):
         return best
     listing = short_list(
         (repr(",".join(table.header[column] for column in choice)) for choice, _ in choices), 30
@@ -100,7 +101,10 @@ def _could_be_labels(values: list[str]) -> bool:
     return not (is_unique and len(values) > MAX_ONE_SHOT_ROWS)
 
 
-def _group_alike(first: list[str], second: list[str]) -> bool:
+def group_alike(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
+    """Whether two lists of labels put the same rows together, whatever they call the classes."""
+    if len(first) != len(second):
+        return False
     return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from fslcli.data.class_folders import ClassFolder, class_folders, with_short_names
 from fslcli.data.finder import ImageFinder, at_path, split_path
-from fslcli.data.folders import REJECTED_FOLDER, Folders, Skipped, as_text, counted, scan
+from fslcli.data.folders import REJECTED_FOLDER, Folders, Skipped, as_text, scan
 from fslcli.data.label_columns import find_labels
 from fslcli.data.masks import without_masks
 from fslcli.data.split_names import parse_split, words_of
 from fslcli.data.tables import NotALabelTable, read_table
-from fslcli.errors import UserError, short_list
+from fslcli.errors import UserError, counted, short_list
 from fslcli.settings.images import TableSettings
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable
 
-from fslcli.data.catalog import published_splits
+from fslcli.data.catalog import CATALOG, published_splits
 from fslcli.errors import UserError, short_list
 
 CUB_CLASSES, CUB_CYCLE = 200, ("base", "val", "base", "novel")
@@ -49,6 +49,12 @@ def assign_splits(
     if seed is None:
         return dict.fromkeys(stated, "novel")
     return _split_by_seed(list(stated), seed, where)
+
+
+def has_other_split_sizes(name: str, counts: tuple[int, ...]) -> bool:
+    """Whether the splits hold as many images as the published set, but in other shares."""
+    published = CATALOG[name].images
+    return sum(counts) == sum(published) and counts != published
 
 
 def misplaced_classes(name: str, found: Iterable[tuple[str, str]]) -> list[str]:

@@ -8,6 +8,8 @@ solved greedily. Its constants were chosen on the development photo sets.
 
 import numpy as np
 
+from fslcli.data.vectors import l2_normalize
+
 MAX_COMPARED = 3000
 """Images are compared in pairs, so a larger pool is sampled."""
 MIN_POOL_PER_CHOICE = 4
@@ -34,10 +36,10 @@ def choose(
     if not len(features):
         return []
     # What all of a pool's images share says nothing about their classes.
-    directions = _l2_normalize(features)
+    directions = l2_normalize(features.astype(np.float32))
     centre = directions.mean(0)
-    directions = _l2_normalize(directions - centre)
-    labelled = _l2_normalize(_l2_normalize(labelled) - centre)
+    directions = l2_normalize(directions - centre)
+    labelled = l2_normalize(l2_normalize(labelled.astype(np.float32)) - centre)
     belonging, doubt = _belonging(headroom), np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT
     weights = belonging * doubt
     # Of two images that stand for a group about as well, the less sure one is chosen.
@@ -63,11 +65,6 @@ def _belonging(headroom: np.ndarray) -> np.ndarray:
     """
     headroom = headroom.clip(max=2)  # Cosines differ by no more, but a threshold may be -inf.
     return (headroom / max(np.median(headroom), 1e-12)).clip(MIN_WEIGHT, 1)
-
-
-def _l2_normalize(features: np.ndarray) -> np.ndarray:
-    features = features.astype(np.float32)
-    return features / np.linalg.norm(features, axis=1, keepdims=True).clip(min=1e-12)
 
 
 def _priority_sample(

@@ -10,12 +10,14 @@ import numpy as np
 
 from fslcli.data.class_names import as_words, prompts
 from fslcli.data.tables import LABEL_COLUMNS, read_columns
+from fslcli.data.vectors import l2_normalize
 from fslcli.errors import UserError, unknown
 from fslcli.pipeline.run import Run
 from fslcli.store.kinds import BackboneFile
 
 if TYPE_CHECKING:
     from fslcli.engine.task import Names
+    from fslcli.runtime.device import Runtime
 
 Pairs = Sequence[tuple[str, str]]
 """Classes with their descriptions."""
@@ -81,12 +83,8 @@ def embed_names(
     run: Run, backbone: BackboneFile, classes: list[str], descriptions: Mapping[str, list[str]]
 ) -> "Names":
     """Each class's mean embedding over its prompts. A description stands in for the name."""
-    from fslcli.engine.task import Names
-    from fslcli.runtime.device import read_only_tensor
-
     blocks, block, runtime = backbone.info.blocks, backbone.info.text_block, run.runtime()
     assert blocks and block is not None
-    columns = slice(sum(blocks[:block]), sum(blocks[: block + 1]))
     sums, logit_scale = np.zeros((len(classes), blocks[block]), np.float32), 0.0
     texts = [
         (label, prompt)
@@ -98,5 +96,15 @@ def embed_names(
         tower = backbone.load_text_encoder(runtime)
         embedded, logit_scale = tower.embed([prompt for _, prompt in texts]), tower.logit_scale
         np.add.at(sums, [label for label, _ in texts], embedded.cpu().numpy())
-    means = sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-12)
-    return Names(read_only_tensor(means, runtime.device), columns, logit_scale)
+    return names_in_block(sums, blocks, block, logit_scale, runtime)
+
+
+def names_in_block(
+    vectors: np.ndarray, blocks: Sequence[int], block: int, logit_scale: float, runtime: "Runtime"
+) -> "Names":
+    """`vectors` [class, feature] match one block of the features. `blocks` has all the lengths."""
+    from fslcli.engine.task import Names
+    from fslcli.runtime.device import read_only_tensor
+
+    columns = slice(sum(blocks[:block]), sum(blocks[: block + 1]))
+    return Names(read_only_tensor(l2_normalize(vectors), runtime.device), columns, logit_scale)

@@ -1,6 +1,5 @@
 """Classifier files: a method fitted to the user's support set, with its held-out report."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -25,6 +24,7 @@ from fslcli.store.writing import Content, in_group
 
 if TYPE_CHECKING:
     from fslcli.engine.copies import Copies
+    from fslcli.engine.cross_validation import ValidatedFit
 
 NOT_HELD_OUT = -1
 
@@ -78,8 +78,19 @@ def _plain_accuracy(
     validation = CrossValidation(*load_learner(run, features, plain), originals)
     result = validation.run(np.arange(len(originals)), config.cross_validation.folds)
     truth = validation.labels[result.held_out_rows]
-    pairs = Counter(zip(map(str, truth), map(str, result.probabilities.argmax(1)), strict=True))
-    return float(quality.accuracy_of(pairs)["accuracy"])
+    classes = features.split("novel").class_names
+    return float(quality.cross_validated_accuracy(classes, truth, result.probabilities)["accuracy"])
+
+
+def _held_out_arrays(result: "ValidatedFit", labels: np.ndarray) -> dict[str, np.ndarray]:
+    """For each support image, what the classifier of the fold that held it out said of it."""
+    tested, probabilities = result.held_out_rows, result.probabilities
+    guesses = np.full(len(labels), NOT_HELD_OUT)
+    guesses[tested] = probabilities.argmax(1)
+    of_own_class = probabilities[np.arange(len(tested)), labels[tested]]
+    scores = np.full((len(labels), 3), np.nan, np.float32)
+    scores[tested] = np.stack([probabilities.max(1), of_own_class, result.familiarities], axis=1)
+    return {"held_out": guesses, "held_out_scores": scores}
 
 
 def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | None) -> Content:
@@ -111,23 +122,14 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
     report["uniform"] = [classes[label] for label in copies.uniform_classes]
     if tuned and len(tested):
         report["plain_accuracy"] = _plain_accuracy(run, features, config, copies.originals)
-    head, transform = head_content(
-        result, noise_features(tuned or learner.encoder) if report["untested"] else None
-    )
-    held_out = np.full(len(names), NOT_HELD_OUT)
-    held_out[tested] = result.probabilities.argmax(1)
-    scores = np.full((len(names), 3), np.nan, np.float32)
-    own = result.probabilities[np.arange(len(tested)), support.labels[tested]]
-    scores[tested] = np.stack([result.probabilities.max(1), own, result.familiarities], axis=1)
+    noise = noise_features(tuned or learner.encoder) if report["untested"] else None
+    head, transform = head_content(result, noise)
 
     arrays = in_group("weights", tuned.weights()) if tuned else backbone_arrays(backbone)
     arrays |= graph_arrays(run, backbone.prepared_as(features.backbone))
     arrays |= in_group("head", head)
-    arrays |= in_group(
-        "support",
-        {"names": names, "hashes": hashes, "labels": support.labels, "held_out": held_out},
-    )
-    arrays["support/held_out_scores"] = scores
+    arrays |= in_group("support", {"names": names, "hashes": hashes, "labels": support.labels})
+    arrays |= in_group("support", _held_out_arrays(result, support.labels))
     if not config.method.needs_pixels and "novel/middle" in features.shapes:
         arrays |= growth_arrays(features, copies.originals)
     arrays["classes"] = classes

@@ -4,12 +4,14 @@ EASY joins the features as they are. Its classifier then subtracts the base spli
 normalises and takes the nearest class mean, which is the method `ncm`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from fslcli.data.vectors import l2_normalize
 from fslcli.errors import UserError
 from fslcli.pipeline.features import NO_BASE_CAVEAT
 from fslcli.pipeline.imports import images_input, rows_like
@@ -40,17 +42,15 @@ def concatenated_features(
         print_notes(["Going on without a base split, since these files do not share one."])
     if not settings.normalise:
         print_notes(_length_notes(list(splits.values())[-1]))
-    answers = {outside_data(file.info) for file in files}
+    else:
+        caveats.append("normalised")
     info = FeaturesInfo(
         dataset=first.info.dataset,
         complete=all(file.info.complete for file in files),
         identity={split: parts[0].identity for split, parts in splits.items()},
         views=max(file.info.views for file in files),
-        caveats=list(dict.fromkeys(caveats + (["normalised"] if settings.normalise else []))),
-        origin=Origin(
-            name=name or _joint_title(files),
-            outside_data=True in answers or (None if None in answers else False),
-        ),
+        caveats=list(dict.fromkeys(caveats)),
+        origin=Origin(name=name or _joint_title(files), outside_data=_any_outside_data(files)),
     )
 
     def make(scratch: Path) -> Content:
@@ -92,25 +92,29 @@ def _side_by_side(parts: list[np.ndarray], normalise: bool) -> Blocks:
         for start in range(0, len(parts[0]), ROWS_PER_BLOCK):
             columns = [part[start : start + ROWS_PER_BLOCK] for part in parts]
             if normalise:
-                columns = [block / _lengths(block)[:, None].clip(1e-12) for block in columns]
+                columns = list(map(l2_normalize, columns))
             yield np.concatenate(columns, axis=1)
 
     return Blocks((len(parts[0]), sum(part.shape[1] for part in parts)), np.float32, blocks())
 
 
-def _lengths(features: np.ndarray) -> np.ndarray:
-    return np.asarray(np.linalg.norm(features, axis=1))
-
-
 def _length_notes(parts: list[FeatureSplit]) -> list[str]:
-    step = -(-len(parts[0].labels) // ROWS_PER_BLOCK)
-    lengths = [float(_lengths(part.features[::step]).mean()) for part in parts]
+    step = math.ceil(len(parts[0].labels) / ROWS_PER_BLOCK)
+    lengths = [float(np.linalg.norm(part.features[::step], axis=1).mean()) for part in parts]
     if max(lengths) <= MAX_LENGTH_RATIO * min(lengths):
         return []
     return [
         f"The features' mean lengths are {', '.join(f'{length:.3g}' for length in lengths)}, so "
         "the longest will dominate. `--set normalise=true` gives them equal weight."
     ]
+
+
+def _any_outside_data(files: list[FeaturesFile]) -> bool | None:
+    """None if no file is known to have used any, and some may have."""
+    answers = {outside_data(file.info) for file in files}
+    if True in answers:
+        return True
+    return None if None in answers else False
 
 
 def _joint_title(files: list[FeaturesFile]) -> str:

@@ -9,10 +9,9 @@ from pathlib import Path
 from fslcli.data.catalog import CATALOG, published_splits
 from fslcli.data.convert import Converter, arrange, duplicate_rows, stored_side
 from fslcli.data.deep import range_of_set
-from fslcli.data.folders import counted
 from fslcli.data.items import Item, Layout
-from fslcli.data.splitting import assign_splits, misplaced_classes
-from fslcli.errors import UserError, short_list
+from fslcli.data.splitting import assign_splits, has_other_split_sizes, misplaced_classes
+from fslcli.errors import UserError, counted, short_list
 from fslcli.pipeline.image_paths import record_paths
 from fslcli.pipeline.notes import print_notes
 from fslcli.runtime.progress import progress
@@ -165,7 +164,7 @@ class Conversion:
                 f"These files hold {sum(counts):,} images, and the published {self.name} has "
                 f"{sum(published):,}."
             )
-        elif published and counts != published and not misplaced:
+        elif has_other_split_sizes(self.name, counts) and not misplaced:
             yield f"The split in these files differs from the published split of {self.name}."
 
 

@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from fslcli.data.folders import counted
-from fslcli.errors import UserError
+from fslcli.errors import UserError, counted
 from fslcli.pipeline.image_paths import ImagePaths, recorded_paths
 from fslcli.pipeline.images import Dataset, images_for
 from fslcli.pipeline.notes import print_notes

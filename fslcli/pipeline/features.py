@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fslcli.data.catalog import CATALOG
-from fslcli.data.splitting import misplaced_classes
+from fslcli.data.catalog import CATALOG, bare_name
+from fslcli.data.splitting import has_other_split_sizes, misplaced_classes
 from fslcli.engine.split import SplitImages
 from fslcli.errors import UserError, short_list
 from fslcli.pipeline.images import Dataset, MissingData, images_for
@@ -42,9 +42,8 @@ def features_for(
     caveats = [OVERLAP_CAVEAT] if settings.overlap == "allow" else []
     if has_other_split := _has_other_split(dataset, images):
         caveats.append(SPLIT_CAVEAT)
-    stored_spec, spec = BackboneFile(backbone).info.spec, backbone.info.spec
-    if spec.fit != ("squash" if dataset.folder and not backbone.info.dataset else stored_spec.fit):
-        caveats.append(f"fit={spec.fit}")
+    if (fit := backbone.info.spec.fit) != _default_fit(backbone, dataset):
+        caveats.append(f"fit={fit}")
     if "base" in settings.splits:
         try:
             base = _base_images(run.workspace, backbone, images)
@@ -97,15 +96,26 @@ def features_for(
     other_name = [dataset.name] if dataset.name != images.info.dataset else []
     label = f"{images.info.dataset}-{backbone.info.title}"
     extra = other_name + caveats + _changed_preprocessing(backbone)
-    extra += [compared.fingerprint] if compared else []
+    if compared:
+        extra.append(compared.fingerprint)
     entry = run.entry(FeaturesFile, label, values_of(settings), inputs, extra or None)
     return run.get_or_make(entry, make)
+
+
+def data_caveats(caveats: list[str] | None) -> list[str]:
+    """The caveats that come with the images, and so hold for another network's work on them."""
+    return [caveat for caveat in caveats or [] if caveat == SPLIT_CAVEAT]
+
+
+def _default_fit(backbone: BackboneFile, dataset: Dataset) -> str:
+    """A backbone without a data set of its own sees the images of a user's folder whole."""
+    return "squash" if dataset.folder and not backbone.info.dataset else backbone.stored_spec.fit
 
 
 def _changed_preprocessing(backbone: BackboneFile) -> list[str]:
     """The backbone's fingerprint covers only the preprocessing that is stored with it."""
     spec = backbone.info.spec
-    return [] if spec == BackboneFile(backbone).info.spec else [f"fit={spec.fit} zoom={spec.zoom}"]
+    return [] if spec == backbone.stored_spec else [f"fit={spec.fit} zoom={spec.zoom}"]
 
 
 def split_key(run: Run, backbone: BackboneFile, file: ImagesFile, identity: str, views: int) -> str:
@@ -165,14 +175,10 @@ def _base_images(workspace: Workspace, backbone: BackboneFile, evaluated: Images
 
 
 def _was_trained_on(backbone: BackboneFile, images: ImagesFile) -> bool:
-    if (
-        images.info.dataset != backbone.info.dataset.removeprefix("./")
-        or "base" not in images.identities
-    ):
+    if images.info.dataset != bare_name(backbone.info.dataset) or "base" not in images.identities:
         return False
-    return not backbone.class_names or set(backbone.class_names) == set(
-        images.read_names("base/classes")
-    )
+    trained_classes = set(backbone.class_names)
+    return not trained_classes or trained_classes == set(images.read_names("base/classes"))
 
 
 def _images_to_compare(
@@ -192,11 +198,11 @@ def _has_other_split(dataset: Dataset, images: ImagesFile) -> bool:
     """Whether a catalogued set's files divide its classes differently from the papers."""
     if not dataset.is_catalogued:
         return False
-    splits, published = images.identities, CATALOG[dataset.name].images
+    splits = images.identities
     counts = tuple(images.shapes[f"{split}/labels"][0] for split in splits)
     found = [(split, name) for split in splits for name in images.read_names(f"{split}/classes")]
-    is_divided_otherwise = sum(counts) == sum(published) and counts != published
-    return is_divided_otherwise or bool(misplaced_classes(dataset.name, found))
+    misplaced = misplaced_classes(dataset.name, found)
+    return bool(misplaced) or has_other_split_sizes(dataset.name, counts)
 
 
 def _kept_part(

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from fslcli.data.folders import counted
 from fslcli.data.labelled import LabelledImage
+from fslcli.errors import counted
 from fslcli.pipeline.growth import rows_with_thumbnails
 from fslcli.pipeline.image_features import decode_with_thumbnail
 from fslcli.pipeline.notes import print_notes

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fslcli.data.catalog import CATALOG, EMBEDDED, EXPECTED_FILES, identify
+from fslcli.data.catalog import CATALOG, EMBEDDED, EXPECTED_FILES, bare_name, folder_name, identify
 from fslcli.data.download import DOWNLOADS, fetch
 from fslcli.data.items import Item, Layout
 from fslcli.data.layouts import recognise, signature
@@ -55,13 +55,13 @@ class Dataset:
     """What --dataset, --data and --download ask for."""
 
     name: str
-    """A folder that is called like a catalogued set is named ./NAME, so the two never mix."""
+    """A catalogued set's, or the `folder_name` of the user's own."""
     folder: Path | None = None
     """Set for the user's own data set."""
     data: Path | None = None
     """A catalogued set's files, or the images that the lists in `folder` name."""
     download: bool = False
-    is_bare_name: bool = True
+    is_given_by_name: bool = True
     """It was given as a name, and not as a path that leads through other folders."""
     reading: InputSettings = field(default_factory=InputSettings)
     """The table columns and pixel range of the user's own set."""
@@ -74,14 +74,15 @@ class Dataset:
         name, folder = str(dataset), None
         with suppress(UserError):
             name, folder = identify(dataset)
-        if folder and name in CATALOG:
-            name = f"./{name}"
+        if folder:
+            name = folder_name(name)
         if data and name in EMBEDDED:
             raise UserError(
                 f"--data says where a set's files are, and {dataset} has none. Leave it out."
             )
         data = Path(data).expanduser().resolve() if data else None
-        return cls(name, folder, data, download, is_bare_name=not folder or str(dataset) == name)
+        is_given_by_name = not folder or str(dataset) == name
+        return cls(name, folder, data, download, is_given_by_name)
 
     @property
     def is_catalogued(self) -> bool:
@@ -105,7 +106,7 @@ def images_for(
     """
     dataset.require_exists()
     request: dict[str, Any] = {
-        "dataset": dataset.name.removeprefix("./"),
+        "dataset": bare_name(dataset.name),
         "side": spec.side,
         "fit": spec.fit,
         "split_seed": split_seed if dataset.folder else None,

@@ -12,12 +12,12 @@ from fslcli.data.tables import Row, read_columns
 from fslcli.errors import UserError, short_list
 from fslcli.methods import METHODS
 from fslcli.pipeline.episode_export import split_of
-from fslcli.pipeline.features import SPLIT_CAVEAT
+from fslcli.pipeline.features import data_caveats
 from fslcli.pipeline.run import Run
 from fslcli.report.comparison import UNKNOWN_BACKBONE
 from fslcli.report.text import spreadsheet_text
 from fslcli.settings.base import values_of
-from fslcli.settings.episodes import PADDING
+from fslcli.settings.episodes import PADDING, episode_values
 from fslcli.settings.imports import PredictionImportSettings
 from fslcli.store.info import Origin, ResultsInfo
 from fslcli.store.kinds import FeatureSplit, ResultsFile
@@ -53,7 +53,7 @@ def imported_predictions(
         complete=like.info.complete,
         views=1,
         episodes=like.info.episodes,
-        caveats=[caveat for caveat in like.info.caveats or [] if caveat == SPLIT_CAVEAT],
+        caveats=data_caveats(like.info.caveats),
         origin=Origin(name=backbone or UNKNOWN_BACKBONE, outside_data=settings.has_outside_data),
     )
 
@@ -65,8 +65,7 @@ def imported_predictions(
 
     # The hash is a setting too, so that a table tells two versions under one name apart.
     content = hashlib.sha256(predicted.tobytes()).hexdigest()
-    values = {key: value for key, value in like.settings.items() if key.startswith("episode.")}
-    values |= values_of(settings) | {"predictions": content[:8]}
+    values = episode_values(like.settings) | values_of(settings) | {"predictions": content[:8]}
     label, extra = f"{info.dataset}-{name}-imported", [content, info.model_dump(mode="json")]
     entry = run.entry(ResultsFile, label, values, {"features": split.file}, extra)
     return run.get_or_make(entry, make)

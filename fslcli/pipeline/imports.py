@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from fslcli.data.catalog import CATALOG
+from fslcli.data.label_columns import group_alike
 from fslcli.errors import UserError
-from fslcli.pipeline.features import SPLIT_CAVEAT
+from fslcli.pipeline.features import data_caveats
 from fslcli.pipeline.run import Run
 from fslcli.settings.images import SPLITS
 from fslcli.store.cache import Entry
@@ -76,7 +77,7 @@ class FeatureImport:
             return features, {"labels": labels, "classes": classes}
         model = self.like.split(split, "Leave that split out, or leave out --like.")
         features, labels, _ = read_features(source, label_file, model.labels)
-        if not _group_alike(labels, model.labels):
+        if not group_alike(labels.tolist(), model.labels.tolist()):
             raise UserError(
                 f"The rows of {source.path} do not follow the {split} split of {self.like.path}: "
                 "their labels differ. Put them in its order, or leave out --like."
@@ -89,7 +90,7 @@ class FeatureImport:
                 dataset=self.dataset,
                 complete=like.info.complete,
                 identity={split: like.split(split).identity for split in rows},
-                caveats=[caveat for caveat in like.info.caveats or [] if caveat == SPLIT_CAVEAT],
+                caveats=data_caveats(like.info.caveats),
                 origin=self.origin,
             )
         published: dict[str, int] = {}
@@ -101,14 +102,6 @@ class FeatureImport:
             identity={split: digest(content) for split, content in self._hashes().items()},
             origin=self.origin,
         )
-
-
-def _group_alike(labels: np.ndarray, others: np.ndarray) -> bool:
-    """Whether both put the same rows together, whatever they call the classes."""
-    if labels.shape != others.shape:
-        return False
-    pairs = np.unique(np.stack([labels, others]), axis=1).shape[1]
-    return pairs == len(np.unique(labels)) == len(np.unique(others))
 
 
 def rows_like(split: FeatureSplit) -> Arrays:

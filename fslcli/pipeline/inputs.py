@@ -17,7 +17,6 @@ from fslcli.pipeline.support import SupportSet
 from fslcli.pipeline.support_features import support_features
 from fslcli.runtime import distributed
 from fslcli.runtime.progress import note
-from fslcli.settings.backbones import is_combined
 from fslcli.settings.base import Overrides, as_toml, build, flatten
 from fslcli.settings.images import ExtractSettings, InputSettings
 from fslcli.store.info import BackboneInfo
@@ -155,19 +154,13 @@ class Inputs:
 
     def for_method(self, method: Method) -> "Inputs":
         """Fine-tuning trains one network, so it and its teacher have another default backbone."""
-        if self.is_default and method.needs_pixels:
-            size = self.settings.size if "size" in self.given_settings else None
-            source = find_source(
-                self.run.workspace, (), None, SUPPORT_BACKBONE_FOR_FINE_TUNING, ["backbone"], size
-            )
-            return replace(self, source=source, is_default=False)
-        if method.fine_tunes and self.backbone and is_combined(self.backbone.spec.name):
-            raise UserError(
-                f"{self.backbone.title} cannot be fine-tuned: that takes a single network without "
-                "a text tower. Use `--backbone small` or a timm model, or a method that leaves the "
-                "backbone as it is, such as auto."
-            )
-        return self
+        if not (self.is_default and method.needs_pixels):
+            return self
+        size = self.settings.size if "size" in self.given_settings else None
+        source = find_source(
+            self.run.workspace, (), None, SUPPORT_BACKBONE_FOR_FINE_TUNING, ["backbone"], size
+        )
+        return replace(self, source=source, is_default=False)
 
     @property
     def backbone(self) -> BackboneInfo | None:
@@ -300,7 +293,7 @@ class Inputs:
             return True
         if not features.backbone:
             # Imported features have no images to compare. A bare name only tells which are meant.
-            return dataset.is_bare_name and not dataset.data
+            return dataset.is_given_by_name and not dataset.data
         backbone = workspace.find_input(features, "backbone", BackboneFile)
         images = evaluated_images(workspace, dataset, features.backbone.spec, backbone)
         return images.fingerprint == features.inputs.get("images", {}).get("fingerprint")

@@ -1,15 +1,15 @@
 """Running a classifier on a pool of images, to find those whose labels would help most."""
 
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fslcli.data.folders import counted
 from fslcli.data.photos import content_hash
 from fslcli.engine import active_learning
-from fslcli.errors import UserError
+from fslcli.errors import UserError, counted
 from fslcli.pipeline.predictions import Decision, FileClassifier
 from fslcli.report.predictions import Prediction
 from fslcli.store.kinds import ClassifierFile
@@ -28,7 +28,7 @@ class KnownImages(NamedTuple):
         """In a file without support features, each class's mean stands for its images."""
         features = file.read("head/prototypes")
         if "support/features" in file.shapes:
-            step = -(-file.shapes["support/features"][0] // MAX_KNOWN)
+            step = math.ceil(file.shapes["support/features"][0] / MAX_KNOWN)
             features = file.read("support/features", np.s_[::step, : features.shape[1]])
         return cls(features, file.support_hashes or set())
 
@@ -51,7 +51,7 @@ def choose_to_label(
     """Strangers are never chosen, whether or not `decision` rejects them."""
     if count < 1:
         raise UserError(f"--label-next must be 1 or more, not {count}.")
-    threshold = classifier.file.info.threshold if decision.threshold is None else decision.threshold
+    threshold = classifier.threshold_for(decision)
     candidates, features, margins, unreadable = [], [], [], []
     strangers = labelled = 0
     scores = classifier.score(images, Decision(decision.top_k, threshold))

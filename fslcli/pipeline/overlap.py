@@ -4,9 +4,8 @@ from itertools import chain
 
 import numpy as np
 
-from fslcli.data.catalog import plain, published_splits
-from fslcli.data.folders import counted
-from fslcli.errors import UserError, short_list
+from fslcli.data.catalog import bare_name, plain, published_splits
+from fslcli.errors import UserError, counted, short_list
 from fslcli.pipeline.notes import print_notes
 from fslcli.settings.images import ExtractSettings
 from fslcli.store.kinds import BackboneFile, ImagesFile
@@ -35,7 +34,7 @@ def rows_to_keep(
 
     names = {split: images.read_names(f"{split}/classes") for split in splits}
     by_name, unnamed = _shared_by_name(backbone, images, names)
-    if not (base or keeps_rows or images.info.dataset == backbone.info.dataset.removeprefix("./")):
+    if not (base or keeps_rows or images.info.dataset == bare_name(backbone.info.dataset)):
         # There are no pixels to compare, so a name that is only spelled differently must do.
         spellings = set(map(plain, _base_class_names(backbone)))
         by_name |= {name for name in chain(*names.values()) if plain(name) in spellings}

@@ -12,6 +12,7 @@ from fslcli.pipeline.run import PathLike, Run
 from fslcli.pipeline.settings import Config, inherited_settings, resolve_method
 from fslcli.pipeline.sources import SOURCE_KINDS, NoSource, starting_points
 from fslcli.settings.base import Overrides
+from fslcli.settings.episodes import episode_values
 from fslcli.settings.suites import Suite
 from fslcli.store.kinds import FeaturesFile, ResultsFile, open_file
 
@@ -98,10 +99,7 @@ def plan_table(run: Run, flags: list[InputFlags], rows: RowFlags, purpose: Purpo
                 "run more rows."
             )
         starts = [run.workspace.input_of(finished[0], "features", FeaturesFile).path]
-        episodes = {
-            key: value for key, value in finished[0].settings.items() if key.startswith("episode.")
-        }
-        overrides = episodes | overrides
+        overrides = episode_values(finished[0].settings) | overrides
     cells = cells_of(suite, methods, rows.ways, rows.shots, overrides, rows.grid, rows.tune)
     each_start = [replace(choice, paths=[path]) for choice in flags for path in starts] or flags
     preset = rows.preset or ("paper" if rows.suite else None)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fslcli.data.class_names import loose_spelling
-from fslcli.data.folders import counted
 from fslcli.data.labelled import LabelledImage
 from fslcli.data.photos import content_hashes
-from fslcli.errors import UserError, short_list
+from fslcli.errors import UserError, counted, short_list
 from fslcli.pipeline.inference import LoadedClassifier
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.queries import decoded_batches
@@ -63,6 +62,10 @@ class FileClassifier:
         if self._model is None:
             self._model = LoadedClassifier(self.file, self.run)
         return self._model
+
+    def threshold_for(self, decision: Decision) -> float:
+        """What counts as unfamiliar, whether or not `decision` rejects such images."""
+        return self.file.info.threshold if decision.threshold is None else decision.threshold
 
     def score(self, images: Iterable[Any], decision: Decision) -> Iterator[Scored]:
         """In order and in bounded memory."""

@@ -15,8 +15,9 @@ from fslcli.errors import UserError, unknown
 from fslcli.methods import METHODS, find_method
 from fslcli.pipeline.class_names import read_descriptions, updated_descriptions
 from fslcli.pipeline.inputs import Inputs, split_overrides
+from fslcli.settings.backbones import is_combined
 from fslcli.settings.base import Overrides, as_toml, build, values_of
-from fslcli.settings.episodes import MAX_SHOTS, OMITTED_WHEN_OFF
+from fslcli.settings.episodes import MAX_SHOTS, OMITTED_WHEN_OFF, episode_values
 from fslcli.settings.images import published_input
 from fslcli.settings.methods import Context, CrossValidationSettings, MethodSettings
 from fslcli.settings.pretraining import PRESETS
@@ -47,9 +48,9 @@ class Config:
         return "layers" in self.method.needs and bool(self.settings.uses_middle_layers)
 
     def values(self) -> dict[str, Any]:
-        values = values_of(self.settings) | (
-            values_of(self.cross_validation) if self.cross_validation else {}
-        )
+        values = values_of(self.settings)
+        if self.cross_validation:
+            values |= values_of(self.cross_validation)
         return {key: value for key, value in values.items() if value or key not in OMITTED_WHEN_OFF}
 
     def to_toml(self) -> str:
@@ -64,9 +65,15 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
 
     `name` is a method's name, FILE.py:NAME, or a Python object.
     """
-    name, method = find_method(_default_method(inputs) if name is None else name)
-    inputs = inputs.for_method(method)
-    preset, given = _preset(inputs, method, preset), _method_overrides(inputs, overrides)
+    name, method = find_method(name)
+    if method.fine_tunes and inputs.backbone and is_combined(inputs.backbone.spec.name):
+        raise UserError(
+            f"{inputs.backbone.title} cannot be fine-tuned: that takes a single network without "
+            "a text tower. Use `--backbone small` or a timm model, or a method that leaves the "
+            "backbone as it is, such as auto."
+        )
+    preset = _preset(inputs, method, preset)
+    given = _method_overrides(inputs, overrides)
     if not inputs.is_support:
         settings = _resolve(inputs, name, method, preset, given)
         return Config(name, method, settings, input_toml=inputs.settings_toml(), preset=preset)
@@ -108,7 +115,8 @@ def _method_overrides(inputs: Inputs, overrides: Overrides) -> dict[str, Any]:
     return others
 
 
-def _default_method(inputs: Inputs) -> str:
+def default_method(inputs: Inputs) -> str:
+    """The method that `adapt` runs without --method."""
     if inputs.labels:
         return "felmi"
     if inputs.support and inputs.support.earlier:
@@ -154,8 +162,7 @@ def _resolve(
         )
     settings_class, inherited = method.settings_class(), inherited_settings(inputs, method)
     chosen = _support_shape(inputs) | inherited | given
-    episode_values = {key: value for key, value in chosen.items() if key.startswith("episode.")}
-    episode = build(MethodSettings, episode_values).episode
+    episode = build(MethodSettings, episode_values(chosen)).episode
     context = _context(inputs, episode.way, episode.shot, preset)
     settings = build(settings_class, settings_class.defaults(context), chosen, owner=name)
 

@@ -12,6 +12,7 @@ import numpy as np
 from fslcli.data.catalog import CATALOG, published_splits
 from fslcli.engine.split import LayerGroups, Split, SplitImages
 from fslcli.errors import UserError
+from fslcli.pipeline.class_names import names_in_block
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
 from fslcli.settings.images import SPLITS
@@ -152,18 +153,12 @@ class StandIn:
         return Learner(config.method, config.settings, lambda: self.encoder), tasks
 
     def _names(self, classes: int) -> "Names | None":
-        from fslcli.engine.task import Names
-        from fslcli.runtime.device import read_only_tensor
-
         info = self.backbone.info if isinstance(self.backbone, BackboneFile) else self.backbone
         if info.text_block is None:
             return None
-        blocks = self.encoder.block_sizes
-        first, length = sum(blocks[: info.text_block]), blocks[info.text_block]
-        embeddings = made_up_features(np.arange(classes), length)
-        embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
-        on_device = read_only_tensor(embeddings, self.encoder.runtime.device)
-        return Names(on_device, slice(first, first + length), CLIP_LOGIT_SCALE)
+        blocks, block = self.encoder.block_sizes, info.text_block
+        vectors = made_up_features(np.arange(classes), blocks[block])
+        return names_in_block(vectors, blocks, block, CLIP_LOGIT_SCALE, self.encoder.runtime)
 
     def _split(self, name: str, least_class_size: int, groups: LayerGroups = ()) -> Split:
         dimension = sum(map(sum, groups)) or self.encoder.dimension

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fslcli.data.class_names import loose_spelling
-from fslcli.data.folders import Skipped, as_text, counted
+from fslcli.data.folders import Skipped, as_text
 from fslcli.data.labelled import LabelledImage, read_labelled
 from fslcli.data.photos import Photos, check_support, read_pool, training_part
-from fslcli.errors import UserError
+from fslcli.errors import UserError, counted
 from fslcli.pipeline.growth import EarlierImages
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.run import PathLike

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fslcli.data.folders import counted
 from fslcli.data.labelled import LabelledImage
+from fslcli.errors import counted
 from fslcli.report.photo_sections import Findings
 from fslcli.report.predictions import Prediction
 from fslcli.store.kinds import ClassifierFile

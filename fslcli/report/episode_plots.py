@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from fslcli.data.vectors import l2_normalize
 from fslcli.report.figures import colour, label, new_figure
 
 MIX_COLOUR = "#e8c32e"
@@ -43,11 +44,9 @@ def tsne(
 
     figure, panels = new_figure(4.6 * len(clouds), 5.2, columns=len(clouds))
     for axes, (title, cloud) in zip(panels, clouds.items(), strict=True):
-        points = np.concatenate([cloud.support, cloud.query, cloud.mixes])
-        points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-12)
-        plane = TSNE(perplexity=min(30, (len(points) - 1) / 3), random_state=0).fit_transform(
-            points
-        )
+        points = l2_normalize(np.concatenate([cloud.support, cloud.query, cloud.mixes]))
+        perplexity = min(30, (len(points) - 1) / 3)
+        plane = TSNE(perplexity=perplexity, random_state=0).fit_transform(points)
         support, query, mixes = np.split(plane, np.cumsum([len(cloud.support), len(cloud.query)]))
         axes.scatter(*mixes.T, s=12, color=MIX_COLOUR, alpha=0.7, linewidth=0)
         axes.scatter(

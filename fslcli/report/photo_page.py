@@ -11,8 +11,8 @@ import jinja2
 import numpy as np
 
 from fslcli.data.decode import open_picture
-from fslcli.data.folders import as_text, counted
-from fslcli.errors import UserError
+from fslcli.data.folders import as_text
+from fslcli.errors import UserError, counted
 from fslcli.report.confusion import confusion_counts
 from fslcli.report.photo_sections import Findings, class_sections, finding_sections
 from fslcli.report.predictions import NONE_OF_THESE, Tally

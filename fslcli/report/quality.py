@@ -40,6 +40,14 @@ def accuracy_of(confusions: Counter[tuple[str, str]], is_cross_validated: bool =
     }
 
 
+def cross_validated_accuracy(
+    classes: Sequence[str], labels: np.ndarray, probabilities: np.ndarray
+) -> Report:
+    pairs = zip(labels, probabilities.argmax(1), strict=True)
+    confusions = Counter((classes[true], classes[guess]) for true, guess in pairs)
+    return accuracy_of(confusions, is_cross_validated=True)
+
+
 def held_out_report(
     classes: Sequence[str], names: Sequence[str], labels: np.ndarray, probabilities: np.ndarray
 ) -> Report:
@@ -51,11 +59,8 @@ def held_out_report(
         for row in own.argsort()
         if is_suspect[row]
     ]
-    confusions = Counter(
-        (classes[true], classes[guess]) for true, guess in zip(labels, predicted, strict=True)
-    )
     untested = [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]
-    report = accuracy_of(confusions, is_cross_validated=True)
+    report = cross_validated_accuracy(classes, labels, probabilities)
     return report | {"suspects": suspects, "untested": untested}
 
 

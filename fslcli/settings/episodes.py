@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationInfo, field_validator
 
-from fslcli.settings.base import Settings, setting
+from fslcli.settings.base import Overrides, Settings, setting
 
 MAX_WAYS, MAX_SHOTS = 1000, 10_000
 OMITTED_WHEN_OFF = ("episode.varying", "episode.oversample")
@@ -70,6 +70,11 @@ class EpisodeSettings(Settings):
         split = "" if self.split == "novel" else f"-{self.split}"
         shape = VARYING if self.varying else f"{self.way}way-{self.shot}shot"
         return f"{shape}{split}-{self.count}ep"
+
+
+def episode_values(settings: Overrides) -> dict[str, Any]:
+    """Of settings by dotted key, those of the episodes."""
+    return {key: value for key, value in settings.items() if key.startswith("episode.")}
 
 
 def episode_flags(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from fslcli.errors import UserError
+from fslcli.methods import find_method
 from fslcli.pipeline.backbones import backbone_from_classifier
 from fslcli.pipeline.classifiers import classifier_for
 from fslcli.pipeline.growth import EarlierImages
@@ -15,7 +16,7 @@ from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.own_backbones import names_code
 from fslcli.pipeline.results import results_for
 from fslcli.pipeline.run import PathLike, Run, RunOptions, as_list
-from fslcli.pipeline.settings import Config, resolve_method
+from fslcli.pipeline.settings import Config, default_method, resolve_method
 from fslcli.pipeline.support import SupportSet
 from fslcli.report import quality
 from fslcli.runtime.progress import note
@@ -60,12 +61,20 @@ def adapt(
     overrides = with_flags(settings, episode_flags(way, shot, queries, episodes, split, seed))
     overrides = with_flags(overrides, {"descriptions": descriptions})
     flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
-    inputs = _find_inputs(run, flags, overrides)
-    config = resolve_method(inputs, method, preset, overrides)
+    inputs, config = _configure(_find_inputs(run, flags, overrides), method, preset, overrides)
     if inputs.is_support:
-        return _make_classifier(inputs.for_method(config.method), config)
+        return _make_classifier(inputs, config)
     run.check_output("results")
     return results_for(run, inputs.features(), config, inputs.labels).path
+
+
+def _configure(
+    inputs: Inputs, method: Any, preset: str | None, overrides: Overrides
+) -> tuple[Inputs, Config]:
+    """The method decides the default backbone, and the backbone the method's default settings."""
+    named = find_method(default_method(inputs) if method is None else method)
+    inputs = inputs.for_method(named.method)
+    return inputs, resolve_method(inputs, named, preset, overrides)
 
 
 def _find_inputs(
@@ -152,4 +161,5 @@ def show_config(
     run: Run, flags: InputFlags, method: Any, preset: str | None, overrides: Overrides
 ) -> str:
     inputs = _find_inputs(run, flags, overrides, required=False)
-    return resolve_method(inputs, method, preset, overrides).to_toml()
+    _, config = _configure(inputs, method, preset, overrides)
+    return config.to_toml()

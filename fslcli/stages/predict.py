@@ -8,10 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-from fslcli.data.folders import REJECTED_FOLDER, as_text, counted
+from fslcli.data.folders import REJECTED_FOLDER, as_text
 from fslcli.data.labelled import LabelledImage, read_labelled
 from fslcli.data.photos import content_hashes
-from fslcli.errors import UserError, short_list
+from fslcli.errors import UserError, counted, short_list
 from fslcli.pipeline.label_next import KnownImages, choose_to_label
 from fslcli.pipeline.notes import print_notes
 from fslcli.pipeline.predictions import Decision, FileClassifier, unseen_images, with_matched_labels
@@ -152,6 +152,7 @@ class _Job:
         if request.sort_into:
             self.folder = SortedFolder(request.sort_into, self.classifier.classes, request.link)
         self.rejects = self.decision.threshold is not None
+        self.threshold = self.classifier.threshold_for(self.decision)
         self.classified = 0
         self.errors: list[str] = []
         self.notes: list[str] = []
@@ -159,8 +160,8 @@ class _Job:
         """Set if the images to evaluate on turn out to be the classifier's support set."""
 
     def predictions(self, groups: Iterable[Images]) -> Iterator[Prediction]:
-        if self.decision.threshold is not None:
-            print_notes([quality.rejection_line(self.file.info.report, self.decision.threshold)])
+        if self.rejects:
+            print_notes([quality.rejection_line(self.file.info.report, self.threshold)])
         if self.request.evaluate:
             predictions = self._evaluated(groups)
         elif self.request.label_next is not None:
@@ -257,7 +258,7 @@ class _Job:
                 "The classifier was trained on all of these images, so they cannot test it. Give "
                 "other images, or see how each did in cross-validation with -o report.html alone."
             )
-        self.support = support_findings(self.file, images, hashes, self._threshold)
+        self.support = support_findings(self.file, images, hashes, self.threshold)
         print_notes(["These are support images, so the page shows their cross-validation."])
         return iter(())
 
@@ -283,17 +284,12 @@ class _Job:
         for prediction in predictions:
             if not prediction.error:
                 folder.add(str(_with_file(prediction, "Sorting").path), prediction.label)
-                unfamiliar += (prediction.familiarity or 0) < self._threshold
+                unfamiliar += (prediction.familiarity or 0) < self.threshold
             yield prediction
         print_notes(folder.notes())
         if unfamiliar and not self.rejects and not self.request.label_next:
             count = counted(unfamiliar, "image")
             print_notes([f"--reject would have put {count} into {REJECTED_FOLDER}/."])
-
-    @property
-    def _threshold(self) -> float:
-        given = self.decision.threshold
-        return self.file.info.threshold if given is None else given
 
     def _page(self, predictions: list[Prediction]) -> str:
         from fslcli.report.photo_page import photo_page
@@ -302,7 +298,7 @@ class _Job:
             self.file.path.name,
             self.classifier.classes,
             predictions,
-            self._threshold,
+            self.threshold,
             self.rejects,
             self.errors,
             is_label_queue=self.request.label_next is not None,

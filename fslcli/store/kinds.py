@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from fslcli.errors import UserError
 from fslcli.settings.backbones import members_of, text_member
 from fslcli.settings.episodes import OMITTED_WHEN_OFF, PADDING, EpisodeSettings
-from fslcli.settings.images import SPLITS
+from fslcli.settings.images import SPLITS, BackboneSpec
 from fslcli.store.file import File
 from fslcli.store.hdf5 import in_blocks
 from fslcli.store.info import (
@@ -112,6 +112,11 @@ class BackboneFile(TypedFile[BackboneInfo]):
     def class_names(self) -> list[str]:
         """The classes that it was trained on. Only `fsl pretrain` records them."""
         return super().class_names if "classes" in self.shapes else []
+
+    @property
+    def stored_spec(self) -> BackboneSpec:
+        """The spec in the file, whatever `prepared_as` has put in its place."""
+        return BackboneInfo.model_validate(self.about).spec
 
     def prepared_as(self, info: BackboneInfo) -> "BackboneFile":
         """The same weights, for images that are prepared as `info` says."""

@@ -6,16 +6,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fslcli.data.folders import (
-    REJECTED_FOLDER,
-    SYSTEM_FOLDERS,
-    Skipped,
-    as_text,
-    counted,
-    walk,
-)
+from fslcli.data.folders import REJECTED_FOLDER, SYSTEM_FOLDERS, Skipped, as_text, walk
 from fslcli.data.photos import content_hash
-from fslcli.errors import UserError, short_list
+from fslcli.errors import UserError, counted, short_list
 
 MAX_NAME_BYTES, MAX_DEPTH = 240, 8
 """File systems allow 255 bytes in a name, and a number may have to be added."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms.functional import normalize
 
+import fslcli
 from fslcli.errors import UserError
 from fslcli.methods import METHODS
 from fslcli.models import combined, text
@@ -145,7 +146,7 @@ def test_fine_tuning_takes_the_small_backbone_and_refuses_a_combined_one(made, p
     for name in ("lpftfb", "teacher"):
         assert default.for_method(METHODS[name]).backbone.title == full_name("small")
     with pytest.raises(UserError, match=r"cannot be fine-tuned.*--backbone small"):
-        InputFlags(support=photos, backbone="default").find(run).for_method(METHODS["lpftfb"])
+        fslcli.adapt(support=photos, backbone="default", method="lpftfb")
 
 
 def test_the_size_is_said_before_the_download(monkeypatch, capsys):
