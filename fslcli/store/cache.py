@@ -13,9 +13,10 @@ from fslcli.errors import UserError
 from fslcli.runtime import distributed
 from fslcli.store import writing
 from fslcli.store.atomic import replacing
+from fslcli.store.chunks import ChunkStore
 from fslcli.store.file import File, digest
 from fslcli.store.kinds import FileT
-from fslcli.store.timesheet import open_timesheet
+from fslcli.store.timesheet import open_timesheet, write_timesheet
 from fslcli.store.workspace import Workspace
 from fslcli.store.writing import Content
 
@@ -61,7 +62,7 @@ def get_or_make(
             raise NotCached(entry)
         return entry.file_class(cached)
 
-    scratch, path, earlier_seconds = workspace.scratch(entry.series), None, 0.0
+    scratch, path = workspace.scratch(entry.series), None
     with ExitStack() as stack:
         if distributed.is_main() and (force or not (path := find(workspace, entry))):
             stack.enter_context(workspace.lock(entry.series))
@@ -69,20 +70,42 @@ def get_or_make(
                 shutil.rmtree(scratch, ignore_errors=True)
             else:
                 path = find(workspace, entry)  # Whoever held the lock may have made it.
-            if not path:
-                scratch.mkdir(parents=True, exist_ok=True)
-                earlier_seconds = open_timesheet(scratch)
-                earlier_seconds += 0 if force else _adopted_seconds(workspace, entry)
         if not (path := distributed.broadcast(path)):
-            start = time.monotonic()
-            content = make(scratch)
-            if distributed.is_main() and content:
-                seconds = earlier_seconds + time.monotonic() - start
-                provenance = {"seconds": round(seconds, 3), **content.provenance}
-                path = _store(workspace, entry, replace(content, provenance=provenance), scratch)
+            if distributed.is_main():
+                path = _make_and_store(workspace, entry, make, force)
+            else:
+                make(scratch)
             path = distributed.broadcast(path)
     assert path
     return entry.file_class(path)
+
+
+def _make_and_store(workspace: Workspace, entry: Entry[FileT], make: Make, force: bool) -> Path:
+    scratch = workspace.scratch(entry.series)
+    scratch.mkdir(parents=True, exist_ok=True)
+    interrupted_seconds, surplus = open_timesheet(scratch), _surplus_share(scratch, entry)
+    seconds = (1 - surplus) * interrupted_seconds
+    if not force:
+        seconds += _adopted_seconds(workspace, entry)
+    start = time.monotonic()
+    content = make(scratch)
+    assert content
+    seconds += time.monotonic() - start
+    provenance = {"seconds": round(seconds, 3), **content.provenance}
+    path = _store(workspace, entry, replace(content, provenance=provenance), scratch)
+    if surplus:  # A longer run was interrupted, and will want its other episodes.
+        write_timesheet(scratch, surplus * interrupted_seconds)
+    else:
+        shutil.rmtree(scratch)
+    return path
+
+
+def _surplus_share(scratch: Path, entry: Entry[FileT]) -> float:
+    """The share of the episodes saved in `scratch` that come after the entry's last one."""
+    store, count = ChunkStore(scratch), entry.settings.get("episode.count")
+    if count is None or store.end <= count:
+        return 0.0
+    return 1 - store.count_saved(count) / store.count_saved(store.end)
 
 
 def find(workspace: Workspace, entry: Entry[FileT]) -> Path | None:
@@ -133,5 +156,4 @@ def _store(workspace: Workspace, entry: Entry[FileT], content: Content, scratch:
             pointer.write_text(json.dumps({"file": path.name}))
     else:
         path = draft.replace(workspace.path_for(kind, entry.label, entry.key))
-    shutil.rmtree(scratch)
     return path

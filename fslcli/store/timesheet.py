@@ -17,6 +17,10 @@ def open_timesheet(scratch: Path) -> float:
     if sheet.exists():
         last_saved = max(path.stat().st_mtime for path in scratch.rglob("*") if path.is_file())
         seconds = float(sheet.read_text()) + last_saved - sheet.stat().st_mtime
-    with replacing(sheet) as draft:
-        draft.write_text(str(seconds))
+    write_timesheet(scratch, seconds)
     return seconds
+
+
+def write_timesheet(scratch: Path, seconds: float) -> None:
+    with replacing(scratch / TIMESHEET) as draft:
+        draft.write_text(str(seconds))

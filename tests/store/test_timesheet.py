@@ -47,6 +47,26 @@ def test_results_count_each_sitting_up_to_its_last_save_and_not_the_pauses(
     assert (seconds(1), seconds(5), seconds(5, force=True)) == (200, 800, 0)
 
 
+def test_a_shorter_run_leaves_an_interrupted_one_its_episodes_and_their_seconds(
+    lab, workspace, monkeypatch, capsys
+):
+    monkeypatch.setattr(cache, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr(Evaluation, "chunk_size", property(lambda self: 1), raising=False)
+
+    def seconds(episodes):
+        return File(fslcli.adapt(lab.features, episodes=episodes)).provenance["seconds"]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(patch, 4)
+        seconds(5)
+    [scratch] = (workspace / ".unfinished").iterdir()
+    for path in scratch.iterdir():
+        os.utime(path, (1000, 1000) if path.name == TIMESHEET else (1400, 1400))
+    assert (seconds(1), seconds(5)) == (100, 400)
+    assert "logistic: 1 episode in" in capsys.readouterr().err
+    assert not scratch.exists()
+
+
 def test_a_resumed_pretraining_records_what_an_unbroken_one_does(lab, monkeypatch):
     clock, status = SimpleNamespace(now=0, stop_at=25), pretraining._status
 
