@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,11 +36,8 @@ def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) 
     first_phase = _first_phase_folder(run, entry)
 
     def make(scratch: Path) -> Content:
-        if run.force and distributed.is_main():
-            shutil.rmtree(first_phase, ignore_errors=True)
-        training = _train(run, images, settings, scratch / CHECKPOINT, first_phase / CHECKPOINT)
-        if distributed.is_main():
-            shutil.rmtree(first_phase, ignore_errors=True)
+        with _holding(run, first_phase):
+            training = _train(run, images, settings, scratch / CHECKPOINT, first_phase / CHECKPOINT)
         curve = {
             name: np.array([epoch[name] for epoch in training.curve]) for name in training.curve[-1]
         }
@@ -87,6 +85,19 @@ def _first_phase_folder(run: Run, entry: Entry[BackboneFile]) -> Path:
         key: value for key, value in entry.settings.items() if key not in LATER_PHASE_SETTINGS
     }
     return run.workspace.scratch(run.entry(BackboneFile, "", shared, entry.inputs, "phase").series)
+
+
+@contextmanager
+def _holding(run: Run, first_phase: Path) -> Iterator[None]:
+    """Lock the first phase's folder against other commands, and remove it once the run is over."""
+    if not distributed.is_main():
+        yield
+        return
+    with run.workspace.lock(first_phase.name):
+        if run.force:
+            shutil.rmtree(first_phase, ignore_errors=True)
+        yield
+        shutil.rmtree(first_phase, ignore_errors=True)
 
 
 def _save(training: "Training", checkpoint: Path) -> None:

@@ -1,4 +1,7 @@
+import fslcli
+from fslcli.pipeline import pretraining
 from fslcli.store.workspace import Workspace
+from tests.conftest import TINY
 
 
 def test_inspect_shows_lineage_and_sizes(lab, fsl):
@@ -25,6 +28,20 @@ def test_clean_leaves_work_that_is_running(fsl):
     with space.lock("running"):
         fsl("inspect", "--clean")
     assert [path.name for path in space.unfinished.iterdir()] == ["running"]
+
+
+def test_clean_leaves_the_first_phase_of_a_running_pretraining(lab, monkeypatch):
+    save, survived = pretraining._save, []
+
+    def save_and_clean(training, checkpoint):
+        save(training, checkpoint)
+        fslcli.inspect(clean=True)
+        survived.append(checkpoint.exists())
+
+    monkeypatch.setattr(pretraining, "_save", save_and_clean)
+    settings = TINY | {"mixup_share": 0.5, "mixup_batch": 8, "epoch_images": 16}
+    fslcli.pretrain(lab.data, recipe="s2m2", epochs=2, settings=settings)
+    assert survived and all(survived)
 
 
 def test_inspect_lists_a_classifiers_classes(classifier, fsl):
