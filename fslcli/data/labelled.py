@@ -14,11 +14,10 @@ from fslcli.data.folders import REJECTED_FOLDER, Folders, Skipped, as_text, scan
 from fslcli.data.label_columns import find_labels
 from fslcli.data.masks import without_masks
 from fslcli.data.split_names import parse_split, words_of
-from fslcli.data.tables import NotALabelTable, read_table
+from fslcli.data.tables import TABLE_SUFFIXES, NotALabelTable, read_table
 from fslcli.errors import UserError, counted, short_list
 from fslcli.settings.images import TableSettings
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 STORE_NAMES = {"images", "imgs", "img", "data"}
 BATCH_WORDS = {"images", "part", "batch", "shard", "chunk", "fold"}
 

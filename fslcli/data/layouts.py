@@ -12,6 +12,7 @@ from fslcli.data.finder import ImageFinder
 from fslcli.data.folders import Skipped, as_text, walk
 from fslcli.data.items import Item, Layout
 from fslcli.data.labelled import read_labelled
+from fslcli.data.tables import is_table_name
 from fslcli.errors import UserError
 from fslcli.settings.images import TableSettings
 
@@ -30,7 +31,7 @@ def recognise(
 
     `data` is the folder of the images, if `root` has only the lists of them.
     """
-    if root.is_file() and root.suffix.lower() in (".csv", ".tsv", ".jsonl", ".txt") and not name:
+    if root.is_file() and is_table_name(root) and not name:
         return _labelled(root, name, columns, data)
     if not root.is_dir():
         raise UserError(

@@ -17,6 +17,8 @@ from fslcli.errors import UserError, short_list, unknown
 IMAGE_COLUMNS = ("path", "filename", "filepath", "file", "image", "imagepath", "photo")
 LABEL_COLUMNS = ("label", "class", "classname", "category", "labels", "labelname", "target")
 """Usual headers, likeliest first. They decide where the content fits several columns."""
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+"""The files in a folder that may be tables. Most .txt files there are not."""
 DELIMITERS = ",;\t| "
 SAMPLE_ROWS = 100
 
@@ -50,6 +52,11 @@ class Table:
 
     def values(self, column: int) -> list[str]:
         return [row.cell(column) for row in self.rows]
+
+
+def is_table_name(path: Path) -> bool:
+    """Whether a file that the user gave is to be read as a table."""
+    return path.suffix.lower() in (*TABLE_SUFFIXES, ".txt")
 
 
 def column_called(header: list[str], name: str, path: Path) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fslcli.errors import unknown
 from fslcli.report.statistics import estimate, holm, unpaired_p
 
 SIGNIFICANCE = 0.05
@@ -241,60 +240,60 @@ def _with_distinct_backbones(outcomes: list[Outcome]) -> list[Row]:
     return rows
 
 
+def _pairs(members: list[int], against: str) -> list[tuple[int, int]]:
+    """The (baseline, method) pairs to test, among rows on the same episodes."""
+    if against == "all" or (against == "auto" and len(members) <= MAX_ROWS_FOR_ALL_PAIRS):
+        return list(combinations(members, 2))
+    if against == "previous":
+        return list(pairwise(members))
+    return [(members[0], other) for other in members[1:]]
+
+
+def _name_beside(row: Row, other: Row) -> str:
+    backbones = {row.backbone, other.backbone}
+    if len(backbones) == 1 or UNKNOWN_BACKBONE in backbones:
+        return row.label
+    return f"{row.label} on {row.backbone}"
+
+
+def _differences(
+    rows: list[Row], outcomes: list[Outcome], pairs: list[tuple[int, int]]
+) -> list[Difference]:
+    """Holm's correction covers all of a table's tests."""
+    gains = [_paired_gains(outcomes[method], outcomes[baseline]) for baseline, method in pairs]
+    estimates = list(map(estimate, gains))
+    corrected = iter(holm([gain.p for gain in estimates if gain.p is not None]))
+    return [
+        Difference(
+            method=_name_beside(rows[method], rows[baseline]),
+            baseline=_name_beside(rows[baseline], rows[method]),
+            dataset=rows[method].dataset,
+            way=rows[method].way,
+            shot=rows[method].shot,
+            episodes=len(by_episode),
+            difference=gain.mean,
+            ci95=gain.ci95,
+            p=gain.p,
+            p_holm=None if gain.p is None else next(corrected),
+            rows=(method, baseline),
+        )
+        for (baseline, method), by_episode, gain in zip(pairs, gains, estimates, strict=True)
+    ]
+
+
 def compare(
     outcomes: list[Outcome], against: str = "auto", title: str = "", notes: list[str] | None = None
 ) -> Comparison:
-    if against not in PAIRINGS:
-        raise unknown("choice of pairs", against, PAIRINGS)
+    """`against` is one of `PAIRINGS`."""
     outcomes, pairing_notes = _paired_by_arrays(outcomes)
     rows = _with_best_marked(_labelled(_with_distinct_backbones(outcomes)), outcomes)
-    notes = [*(notes or []), *pairing_notes]
     groups: dict[str, list[int]] = {}
     for position, outcome in enumerate(outcomes):
         groups.setdefault(outcome.series, []).append(position)
+    pairs = [pair for members in groups.values() for pair in _pairs(members, against)]
 
-    def name(row: Row, other: Row) -> str:
-        is_plain = row.backbone == other.backbone or UNKNOWN_BACKBONE in (
-            row.backbone,
-            other.backbone,
-        )
-        return row.label if is_plain else f"{row.label} on {row.backbone}"
-
-    differences = []
-    for members in groups.values():
-        if against == "all" or (against == "auto" and len(members) <= MAX_ROWS_FOR_ALL_PAIRS):
-            pairs = list(combinations(members, 2))
-        else:
-            pairs = (
-                list(pairwise(members))
-                if against == "previous"
-                else [(members[0], other) for other in members[1:]]
-            )
-        for first, second in pairs:
-            baseline, row = rows[first], rows[second]
-            gains = _paired_gains(outcomes[second], outcomes[first])
-            gain, count = estimate(gains), len(gains)
-            differences.append(
-                Difference(
-                    name(row, baseline),
-                    name(baseline, row),
-                    row.dataset,
-                    row.way,
-                    row.shot,
-                    count,
-                    gain.mean,
-                    gain.ci95,
-                    gain.p,
-                    None,
-                    (second, first),
-                )
-            )
-    corrected = iter(holm([pair.p for pair in differences if pair.p is not None]))
-    differences = [
-        pair if pair.p is None else replace(pair, p_holm=next(corrected)) for pair in differences
-    ]
-
+    notes = [*(notes or []), *pairing_notes]
     notes += _unpaired_notes([[rows[member] for member in members] for members in groups.values()])
     if any(row.dataset == "glyphs" for row in rows):
         notes.append("glyphs is synthetic data. Its accuracies say nothing about real images.")
-    return Comparison(rows, differences, title, notes)
+    return Comparison(rows, _differences(rows, outcomes, pairs), title, notes)

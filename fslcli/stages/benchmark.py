@@ -66,8 +66,6 @@ def benchmark(  # type: ignore[misc]  # The overloads only say which type is ret
     run = Run.of(**options)
     if format and format not in FORMATS:
         raise unknown("format", format, FORMATS)
-    if against and against not in PAIRINGS:
-        raise unknown("choice of pairs", against, PAIRINGS)
     if layout not in LAYOUTS:
         raise unknown("layout", layout, LAYOUTS)
     if run.output:
@@ -88,6 +86,9 @@ def benchmark(  # type: ignore[misc]  # The overloads only say which type is ret
         as_list(sources), as_list(backbone), as_list(dataset), data, download
     )
     plan = plan_table(replace(run, output=None), flags, rows, "dry-run" if dry_run else "run")
+    against = against or plan.suite.against
+    if against not in PAIRINGS:
+        raise unknown("choice of pairs", against, PAIRINGS)
 
     finished = plan.finished
     if not (finished or plan.inputs):
@@ -103,7 +104,7 @@ def benchmark(  # type: ignore[misc]  # The overloads only say which type is ret
     outcomes += _run_rows(plan, notes)
 
     notes += departure_notes(plan.suite, outcomes)
-    comparison = compare(outcomes, against or plan.suite.against, plan.suite.title, notes)
+    comparison = compare(outcomes, against, plan.suite.title, notes)
     table = Table(**vars(comparison), layout=layout)
     if run.output and distributed.is_main():
         with writing_document(run.workspace, run.output) as draft:

@@ -40,14 +40,14 @@ def export(
     if isinstance(source, ClassifierFile):
         source.require_intact()
     formats, default = (["csv"], "csv") if is_results else (list(WRITERS), "onnx")
-    format = format or (Path(output).suffix.lower().removeprefix(".") if output else default)
+    format = format or Path(output or "").suffix.lower().removeprefix(".") or default
     if format not in formats:
         raise unknown(f"format for a {source.kind} file", format, formats)
     target = Path(output or source.path.with_suffix(f".{format}")).absolute()
     if is_results:
         write_episodes(Workspace(workspace), source, target, Path(data) if data else None)
     else:
-        # The file finds its network for as long as this variable holds it.
-        _own = None if backbone is None else OwnBackbone.load(backbone)
+        # The file can load the user's network only while something holds it.
+        _held = None if backbone is None else OwnBackbone.load(backbone)
         write_export(source, format, target, Workspace(workspace), quantize)
     return target

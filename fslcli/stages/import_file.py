@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from fslcli.data.folders import as_text
+from fslcli.data.tables import is_table_name
 from fslcli.errors import UserError
 from fslcli.pipeline.concatenation import concatenated_features
 from fslcli.pipeline.images import Dataset
@@ -21,7 +22,6 @@ from fslcli.store.foreign_checkpoints import holds_features
 from fslcli.store.info import Origin
 from fslcli.store.kinds import FeaturesFile, ResultsFile, open_file
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 UNNAMED_DATASET = "imported"
 
@@ -98,7 +98,7 @@ def _by_split(*paths: PathLike | None) -> dict[str, ForeignFile]:
 def _is_table(path: Path) -> bool:
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         raise UserError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8', and import that.")
-    return path.suffix.lower() in TABLE_SUFFIXES
+    return is_table_name(path)
 
 
 def _is_checkpoint(run: Run, checkpoint: CheckpointImport) -> bool:

@@ -12,6 +12,7 @@ from fslcli.pipeline.soft_labels import write_soft_labels
 from fslcli.runtime import distributed
 from fslcli.settings.base import Overrides, with_flags
 from fslcli.settings.episodes import episode_flags
+from fslcli.store.documents import check_document
 
 SOURCE_KINDS = ("backbone", "features")
 
@@ -49,6 +50,12 @@ def pseudolabel(
     inputs = flags.find(run, SOURCE_KINDS, overrides=overrides).for_method(PSEUDOLABEL)
     config = resolve_pseudolabel(inputs, preset, overrides)
     run.check_output("labels")
+    if csv:
+        check_document(run.workspace, Path(csv))
+        if not 0 <= csv_episode < (count := config.settings.episode.count):
+            raise UserError(
+                f"There is no episode {csv_episode}. --csv-episode takes 0 to {count - 1}."
+            )
     labels = labels_for(run, inputs.features(with_images=True), config)
     if csv and distributed.is_main():
         write_soft_labels(run.workspace, labels, csv_episode, Path(csv))

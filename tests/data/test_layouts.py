@@ -10,8 +10,9 @@ from PIL import Image
 
 import fslcli
 from fslcli.data.catalog import identify, published_splits
+from fslcli.data.layouts import recognise
 from fslcli.errors import UserError
-from fslcli.settings.images import SPLITS
+from fslcli.settings.images import SPLITS, TableSettings
 from fslcli.store.file import File
 from tests.conftest import TINY, pictures, write_classes
 from tests.layouts import (
@@ -225,6 +226,13 @@ def test_lists_may_lie_apart_from_their_images(tmp_path):
     with pytest.raises(UserError, match="--data"):
         convert(root)
     assert convert(root, images).fingerprint == expected
+
+
+def test_a_data_set_may_be_a_table_by_any_name_that_a_support_set_may_have(tmp_path):
+    images = sorted(write_classes(tmp_path, ["a", "b"], 2).glob("*/*.png"))
+    lines = (json.dumps({"path": str(path), "label": path.parent.name}) for path in images)
+    (table := tmp_path / "labels.ndjson").write_text("\n".join(lines))
+    assert [item.name for item in recognise(table, None, TableSettings()).items()] == list("aabb")
 
 
 def test_omniglot_that_is_stored_turned_is_not_turned_again(tmp_path):

@@ -147,6 +147,13 @@ def test_every_suite_runs_and_marks_what_differs_from_the_paper(lab, name):
     assert "differs in: backbone, data, settings" in " ".join(str(table).split())
 
 
+def test_a_suites_unknown_pairing_is_refused_before_any_row_runs(lab, fsl, tmp_path, workspace):
+    suite = tmp_path / "mine.toml"
+    suite.write_text('title = "Mine"\nagainst = "frist"\n[[rows]]\nmethod = "ncm"\n')
+    fsl("benchmark", lab.features, "--suite", suite).refused("'frist'", "first")
+    assert not workspace.exists()
+
+
 def test_a_copied_suite_is_the_users_own(lab, fsl, tmp_path):
     shutil.copy(suite_path("lpftfb-ablation"), mine := tmp_path / "mine.toml")
     mine.write_text(

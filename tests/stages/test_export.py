@@ -45,6 +45,11 @@ def test_safetensors_holds_the_weights_the_head_and_the_classes(classifier):
         )
 
 
+def test_an_output_without_a_suffix_gets_the_default_format(lab):
+    results = fslcli.adapt(lab.features, episodes=1)
+    assert fslcli.export(results, "episodes").read_text().startswith("episode,role,")
+
+
 @pytest.mark.parametrize("format", ["onnx", "safetensors"])
 def test_a_classifier_that_predict_refuses_is_not_exported(classifier, fsl, format):
     with h5py.File(classifier, "r+") as file:

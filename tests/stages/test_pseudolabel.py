@@ -1,4 +1,5 @@
 import csv
+from pathlib import Path
 
 import numpy as np
 from scipy import stats
@@ -40,3 +41,10 @@ def test_soft_labels_as_csv_agree_with_the_labels_file(lab, fsl):
     fsl("pseudolabel", lab.features, "--episodes", 3, "--csv", "x.csv", "--csv-episode", 3).refused(
         "no episode 3"
     )
+
+
+def test_a_csv_that_cannot_be_written_is_refused_before_the_work(lab, fsl, workspace):
+    Path("mine.csv").write_text("notes")
+    fsl("pseudolabel", lab.features, "--csv", "mine.csv").refused("mine.csv exists")
+    fsl("pseudolabel", lab.features, "--csv", "new.csv", "--csv-episode", 600).refused("0 to 599")
+    assert not workspace.exists()
