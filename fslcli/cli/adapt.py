@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli import streams
 
 
 def command(
@@ -59,15 +60,18 @@ def command(
     from fslcli.settings.episodes import episode_flags
     from fslcli.stages import adapt as stage  # This loads while the stage before is still at work.
 
-    given = o.overrides(assignments, config) | episode_flags(
-        way, shot, queries, episodes, split, seed
-    )
+    given = o.overrides(assignments, config)
+    given |= episode_flags(way, shot, queries, episodes, split, seed)
     if descriptions:
         given["descriptions"] = descriptions
-    paths = o.inputs(sources, o.names_input(backbone, support), allow_empty_pipe=show_config)
+    paths = streams.input_paths(
+        sources, streams.names_input(backbone, support), allow_empty_pipe=show_config
+    )
     if show_config:
         flags = InputFlags(paths, backbone, dataset, data, download, support, unlabeled)
-        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, method, preset, given))
+        return streams.emit(
+            stage.show_config(Run.of(workspace=workspace), flags, method, preset, given)
+        )
     path = fslcli.adapt(
         paths,
         support=support,
@@ -79,6 +83,6 @@ def command(
         download=download,
         preset=preset,
         settings=given,
-        **o.running(workspace, output, force, device, precision),
+        **o.run_options(workspace, output, force, device, precision),
     )
-    return o.emit_path(path)
+    return streams.emit_path(path)

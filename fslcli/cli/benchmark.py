@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
-from fslcli.cli.tables import DryRun, emit_table
+from fslcli.cli import streams
 
 CHOICES = "KEY=A,B,C"
 
@@ -85,7 +85,7 @@ def command(
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,
-    dry_run: DryRun = False,
+    dry_run: o.DryRun = False,
     output: o.Output = None,
     workspace: o.Workspace = None,
     force: o.Force = False,
@@ -99,20 +99,15 @@ def command(
     from fslcli.pipeline.plan import RowFlags
     from fslcli.pipeline.run import Run
     from fslcli.settings.episodes import episode_flags
-    from fslcli.settings.suites import builtin_suites, load_suite
+    from fslcli.settings.suites import listing
     from fslcli.stages import benchmark as stage
 
     if suite == "list":
-        return o.emit(
-            "".join(
-                f"{name}: {load_suite(name).title}\n  {path}\n"
-                for name, path in builtin_suites().items()
-            )
-        )
-    given = o.overrides(assignments, config) | episode_flags(
-        None, None, queries, episodes, split, seed
-    )
-    paths = o.inputs(sources, any(map(o.names_input, backbone or ())), allow_empty_pipe=show_config)
+        return streams.emit(listing())
+    given = o.overrides(assignments, config)
+    given |= episode_flags(queries=queries, episodes=episodes, split=split, seed=seed)
+    named_by_flags = any(map(streams.names_input, backbone or ()))
+    paths = streams.input_paths(sources, named_by_flags, allow_empty_pipe=show_config)
     if show_config:
         flags = stage.input_combinations(paths, backbone or [], list(dataset or ()), data, download)
         rows = RowFlags(
@@ -125,7 +120,7 @@ def command(
             preset,
             given,
         )
-        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, rows))
+        return streams.emit(stage.show_config(Run.of(workspace=workspace), flags, rows))
     table = fslcli.benchmark(
         paths,
         method=method,
@@ -144,8 +139,8 @@ def command(
         format=format,
         layout=layout,
         dry_run=dry_run,
-        **o.running(workspace, output, force, device, precision),
+        **o.run_options(workspace, output, force, device, precision),
     )
     if output and not dry_run:
-        return o.emit_path(output.absolute())
-    return emit_table(table, format)
+        return streams.emit_path(output.absolute())
+    return streams.emit_table(table, format)

@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli import streams
 from fslcli.errors import UserError
 
 
@@ -44,9 +45,9 @@ def command(
 
     Example: fsl export results.h5 -o episodes.csv
     """
-    if not (source := o.one_input(file)):
+    if not (source := streams.one_input_path(file)):
         raise UserError("Name the classifier, backbone or results file to export.")
-    o.emit_path(
+    streams.emit_path(
         fslcli.export(
             source,
             output,

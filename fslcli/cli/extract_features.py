@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument
 
 from fslcli.cli import options as o
+from fslcli.cli import streams
 
 
 def command(
@@ -35,12 +36,14 @@ def command(
     from fslcli.stages import extract_features as stage
 
     given = o.overrides(assignments, config)
-    source = o.one_input(source, o.names_input(backbone), allow_empty_pipe=show_config)
+    source = streams.one_input_path(
+        source, streams.names_input(backbone), allow_empty_pipe=show_config
+    )
     if show_config:
         flags = InputFlags(as_list(source), backbone, dataset, data, download)
-        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, given))
-    run = o.running(workspace, output, force, device, precision)
-    return o.emit_path(
+        return streams.emit(stage.show_config(Run.of(workspace=workspace), flags, given))
+    run = o.run_options(workspace, output, force, device, precision)
+    return streams.emit_path(
         stage.extract_features(
             source,
             backbone=backbone,

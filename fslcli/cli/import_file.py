@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli import streams
 
 
 def command(
@@ -66,11 +67,11 @@ def command(
 
     given = o.overrides(assignments, config)
     if show_config:
-        return o.emit(stage.show_config(files or [], dataset, backbone, concat, given))
-    run = o.running(workspace, output, force, "auto", "auto")
-    return o.emit_path(
+        return streams.emit(stage.show_config(files or [], dataset, backbone, concat, given))
+    run = o.run_options(workspace, output, force, "auto", "auto")
+    return streams.emit_path(
         fslcli.import_file(
-            o.inputs(files) if concat else files,
+            streams.input_paths(files) if concat else files,
             base=base,
             val=val,
             novel=novel,

@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli import streams
 
 
 def command(
@@ -29,6 +30,6 @@ def command(
 
     Example: fsl pretrain | fsl inspect
     """
-    paths = o.inputs(files, named_by_flags=clean)
+    paths = streams.input_paths(files, named_by_flags=clean)
     reports = (fslcli.inspect(path, workspace=workspace, clean=clean) for path in paths)
-    o.emit("\n".join(reports) if paths else fslcli.inspect(workspace=workspace, clean=clean))
+    streams.emit("\n".join(reports) if paths else fslcli.inspect(workspace=workspace, clean=clean))

@@ -1,13 +1,11 @@
-"""The flags that commands share, and standard input and output."""
+"""The flags that commands share, and their values as the stages take them."""
 
-import os
-import stat
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from fslcli.cli.streams import emit
 from fslcli.errors import UserError
 from fslcli.methods import METHODS
 
@@ -43,10 +41,7 @@ def list_backbones_if_asked(value: Any) -> Any:
     return value
 
 
-Dataset = Annotated[
-    str | None,
-    _flag(DATA, DATASET_HELP),
-]
+Dataset = Annotated[str | None, _flag(DATA, DATASET_HELP)]
 Data = Annotated[
     Path | None, _flag(DATA, "The folder of a named data set, or of the images that a table lists.")
 ]
@@ -58,10 +53,7 @@ Unlabeled = Annotated[
     Path | None, _flag(DATA, "With --support: a folder of images without labels.")
 ]
 Download = Annotated[bool, _flag(DATA, "Download a named data set if it is missing.", "--download")]
-Backbone = Annotated[
-    str | None,
-    _flag(DATA, BACKBONE_HELP, callback=list_backbones_if_asked),
-]
+Backbone = Annotated[str | None, _flag(DATA, BACKBONE_HELP, callback=list_backbones_if_asked)]
 
 Way = Annotated[int | None, _flag(EPISODES, "Classes per episode.", show_default="5")]
 Shot = Annotated[int | None, _flag(EPISODES, "Support images per class.", show_default="5")]
@@ -89,6 +81,14 @@ ShowConfig = Annotated[
     bool,
     _flag(SETTINGS, "Print the settings that this command would use, and stop.", "--show-config"),
 ]
+DryRun = Annotated[
+    bool,
+    _flag(
+        RUNNING,
+        "List what is cached and what is to do, with a time estimate, and stop.",
+        "--dry-run",
+    ),
+]
 
 Output = Annotated[Path | None, _flag(RUNNING, "Write the output to this file.", "--output", "-o")]
 Workspace = Annotated[
@@ -104,7 +104,7 @@ Device = Annotated[str, _flag(RUNNING, "auto (a GPU if there is one), cpu, cuda 
 Precision = Annotated[str, _flag(RUNNING, "auto, float32, bfloat16 or float16.")]
 
 
-def running(
+def run_options(
     workspace: Path | None, output: Path | None, force: bool, device: str, precision: str
 ) -> "RunOptions":
     from fslcli.runtime.memory import keep_freed_memory
@@ -139,76 +139,3 @@ def overrides(assignments: list[str] | None, config: Path | None) -> dict[str, A
             raise UserError(f"--set takes KEY=VALUE, such as ft.lr=0.001, and got '{assignment}'.")
     from_file = flatten(read_toml(config)) if config else {}
     return from_file | assignments_by_key("--set", assignments)
-
-
-def is_piped() -> bool:
-    """Whether standard input is a pipe or a file, and not a terminal, /dev/null or closed."""
-    try:
-        mode = os.fstat(sys.stdin.fileno()).st_mode
-    except (AttributeError, OSError, ValueError):
-        return False
-    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
-
-
-def names_input(backbone: str | None, support: Path | None = None) -> bool:
-    """Whether these flags are the input. An architecture's name only narrows the search for one."""
-    from fslcli.settings.images import ARCHITECTURES
-
-    if support or (backbone and Path(backbone).is_file()):
-        return True
-    return bool(backbone) and str(backbone).partition("x")[0] not in ARCHITECTURES
-
-
-def inputs(
-    arguments: list[Path] | Path | None,
-    named_by_flags: bool = False,
-    allow_empty_pipe: bool = False,
-) -> list[Path]:
-    """The arguments, or else the paths piped in.
-
-    If flags name the input, standard input is left alone: it may belong to a shell loop.
-    """
-    from fslcli.runtime import distributed
-
-    if arguments:
-        return arguments if isinstance(arguments, list) else [arguments]
-    if named_by_flags:
-        return []
-    lines = sys.stdin.buffer.read().splitlines() if distributed.is_main() and is_piped() else None
-    if (lines := distributed.broadcast(lines)) is None:
-        return []
-    paths = [Path(os.fsdecode(line)) for line in lines if line.strip()]
-    if not paths and not allow_empty_pipe:
-        raise UserError(
-            "The pipe ended without a path, so the stage before this one failed. "
-            "If no stage comes before, name the input, or add </dev/null to use the workspace."
-        )
-    return paths
-
-
-def one_input(
-    argument: Path | None, named_by_flags: bool = False, allow_empty_pipe: bool = False
-) -> Path | None:
-    paths = inputs(argument, named_by_flags, allow_empty_pipe)
-    if len(paths) > 1:
-        raise UserError(f"This command takes one file, and {len(paths)} paths were piped in.")
-    return paths[0] if paths else None
-
-
-def emit(text: str) -> None:
-    """Only the main process writes, so that a pipe gets one path however many processes run."""
-    from fslcli.runtime import distributed
-
-    if distributed.is_main():
-        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
-        sys.stdout.buffer.flush()
-
-
-def emit_path(path: Path) -> None:
-    emit(f"{path}\n")
-
-
-def emit_settings(settings: Any) -> None:
-    from fslcli.settings.base import as_toml
-
-    emit(as_toml(settings))

@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli import streams
 
 KINDS = (
     "training (backbones); classes (images, features); entropy, neighbours (labels); "
@@ -33,5 +34,5 @@ def command(
 
     Example: fsl adapt --method felmi --episodes 1 | fsl plot --kind tsne -o tsne.png
     """
-    run = o.running(workspace, output, False, device, precision)
-    o.emit_path(fslcli.plot(o.inputs(files), kind=kind, episode=episode, **run))
+    run = o.run_options(workspace, output, False, device, precision)
+    streams.emit_path(fslcli.plot(streams.input_paths(files), kind=kind, episode=episode, **run))

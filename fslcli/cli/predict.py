@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fslcli.cli import options as o
+from fslcli.cli import streams
 from fslcli.errors import UserError
 
 
@@ -68,7 +69,7 @@ def command(
     from fslcli.runtime.memory import keep_freed_memory
     from fslcli.stages.predict import Request, write_predictions
 
-    if not images and (evaluate or not o.is_piped()):
+    if not images and (evaluate or not streams.is_piped()):
         raise UserError(
             "Name the images: files or folders after the classifier, or paths piped in."
         )
@@ -93,7 +94,7 @@ def command(
     groups = [list(map(str, images))] if images else _piped_paths()
     inputs, failed = write_predictions(request, groups)
     if output:
-        o.emit_path(output.absolute())
+        streams.emit_path(output.absolute())
     if failed:
         raise UserError(
             f"{failed:,} of {inputs:,} inputs could not be read. The others were classified."

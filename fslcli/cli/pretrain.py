@@ -5,7 +5,7 @@ from typer import Option
 
 import fslcli
 from fslcli.cli import options as o
-from fslcli.cli.tables import DryRun, emit_table
+from fslcli.cli import streams
 
 
 def command(
@@ -26,7 +26,7 @@ def command(
     assignments: o.Set = None,
     config: o.Config = None,
     show_config: o.ShowConfig = False,
-    dry_run: DryRun = False,
+    dry_run: o.DryRun = False,
     output: o.Output = None,
     workspace: o.Workspace = None,
     force: o.Force = False,
@@ -37,6 +37,7 @@ def command(
 
     Example: fsl pretrain --dataset cifar-fs --data cifar100/ --preset fast --set backbone.width=0.5
     """
+    from fslcli.settings.base import as_toml
     from fslcli.stages.pretrain import pretrain_settings
 
     name, given = dataset or "glyphs", o.overrides(assignments, config)
@@ -48,9 +49,9 @@ def command(
         "seed": seed,
     }
     if show_config:
-        return o.emit_settings(pretrain_settings(name, overrides=given, **flags))
-    run = o.running(workspace, output, force, device, precision)
+        return streams.emit(as_toml(pretrain_settings(name, overrides=given, **flags)))
+    run = o.run_options(workspace, output, force, device, precision)
     result = fslcli.pretrain(
         name, data=data, download=download, settings=given, dry_run=dry_run, **flags, **run
     )
-    return o.emit_path(result) if isinstance(result, Path) else emit_table(result)
+    return streams.emit_path(result) if isinstance(result, Path) else streams.emit_table(result)

@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import fslcli
 from fslcli.cli import options as o
+from fslcli.cli import streams
 
 
 def command(
@@ -50,13 +51,14 @@ def command(
     from fslcli.settings.episodes import episode_flags
     from fslcli.stages import pseudolabel as stage
 
-    given = o.overrides(assignments, config) | episode_flags(
-        way, shot, queries, episodes, split, seed
+    given = o.overrides(assignments, config)
+    given |= episode_flags(way, shot, queries, episodes, split, seed)
+    source = streams.one_input_path(
+        source, streams.names_input(backbone, support), allow_empty_pipe=show_config
     )
-    source = o.one_input(source, o.names_input(backbone, support), allow_empty_pipe=show_config)
     if show_config:
         flags = InputFlags(as_list(source), backbone, dataset, data, download, support, unlabeled)
-        return o.emit(stage.show_config(Run.of(workspace=workspace), flags, preset, given))
+        return streams.emit(stage.show_config(Run.of(workspace=workspace), flags, preset, given))
     path = fslcli.pseudolabel(
         source,
         support=support,
@@ -69,6 +71,6 @@ def command(
         settings=given,
         csv=csv,
         csv_episode=csv_episode,
-        **o.running(workspace, output, force, device, precision),
+        **o.run_options(workspace, output, force, device, precision),
     )
-    return o.emit_path(path)
+    return streams.emit_path(path)

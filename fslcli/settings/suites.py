@@ -32,9 +32,8 @@ class Suite(Settings):
 
 
 def builtin_suites() -> dict[str, Path]:
-    return {
-        path.stem: path for path in sorted(Path(str(files("fslcli") / "suites")).glob("*.toml"))
-    }
+    folder = Path(str(files("fslcli") / "suites"))
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def suite_path(name: str | Path) -> Path:
@@ -50,6 +49,11 @@ def load_suite(name: str | Path) -> Suite:
         return Suite.model_validate(read_toml(path))
     except ValidationError as error:
         problem = error.errors()[0]
-        raise UserError(
-            f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-        ) from None
+        key = ".".join(map(str, problem["loc"]))
+        raise UserError(f"{path}: {key}: {problem['msg']}.") from None
+
+
+def listing() -> str:
+    """What `--suite list` prints."""
+    suites = builtin_suites().items()
+    return "".join(f"{name}: {load_suite(name).title}\n  {path}\n" for name, path in suites)
