@@ -30,16 +30,19 @@ def _from_files(
     return Layout([*map(str, files.values()), *map(str, more)], items) if files else None
 
 
+def _not_images(path: Path) -> UserError:
+    return UserError(
+        f"{path} should hold images as a uint8 array [n, height, width, 3], and does not."
+    )
+
+
+def _are_images(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return dtype == np.uint8 and len(shape) == 4 and shape[3] == 3
+
+
 def _pixels(array: Any, path: Path) -> np.ndarray:
-    if not (
-        isinstance(array, np.ndarray)
-        and array.dtype == np.uint8
-        and array.ndim == 4
-        and array.shape[3] == 3
-    ):
-        raise UserError(
-            f"{path} should hold images as a uint8 array [n, height, width, 3], and does not."
-        )
+    if not (isinstance(array, np.ndarray) and _are_images(array.shape, array.dtype)):
+        raise _not_images(path)
     return array
 
 
@@ -72,15 +75,11 @@ def cifar_batches(root: Path, name: str | None) -> Layout | None:
         names = entry(load_pickle(root / "meta"), root / "meta", "fine_label_names")
         table = load_pickle(path)
         rows = np.asarray(entry(table, path, "data"))
-        images = _pixels(
-            rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-            if rows.shape[1:] == (3072,)
-            else None,
-            path,
-        )
-        return _labelled(
-            "", images, len(images), entry(table, path, "fine_labels"), dict(enumerate(names)), path
-        )
+        if rows.shape[1:] != (3 * 32 * 32,):
+            raise _not_images(path)
+        images = _pixels(rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), path)
+        labels = entry(table, path, "fine_labels")
+        return _labelled("", images, len(images), labels, dict(enumerate(names)), path)
 
     check_data_file(root / "test")
     return _from_files({part: root / part for part in ("train", "test")}, read, root / "meta")
@@ -96,9 +95,8 @@ def split_pickles(root: Path, name: str | None) -> Layout | None:
     prefixes = {"cifar-fs": "CIFAR_FS_", "fc100": "FC100_", "mini": "miniImageNet_category_split_"}
     for prefix in [*(prefix for key, prefix in prefixes.items() if name in (key, None)), ""]:
         # train_phase_val and train_phase_test hold further images of the base classes.
-        if files := files_by_split(
-            root, prefix + r"{}((?<=train)_phase_train)?\.pickle", bool(name)
-        ):
+        pattern = prefix + r"{}((?<=train)_phase_train)?\.pickle"
+        if files := files_by_split(root, pattern, needs_all=bool(name)):
             return _from_files(files, read)
     return None
 
@@ -106,10 +104,8 @@ def split_pickles(root: Path, name: str | None) -> Layout | None:
 def mini_caches(root: Path, name: str | None) -> Layout | None:
     def read(split: str, path: Path) -> Iterator[Item]:
         table = load_pickle(path)
-        images, classes = (
-            _pixels(entry(table, path, "image_data"), path),
-            entry(table, path, "class_dict"),
-        )
+        images = _pixels(entry(table, path, "image_data"), path)
+        classes = entry(table, path, "class_dict")
         rows = [row for members in classes.values() for row in members]
         if not all(0 <= row < len(images) for row in rows):
             raise UserError(f"{path}: class_dict names rows that image_data does not have.")
@@ -130,24 +126,20 @@ def _npz_images(path: Path) -> tuple[int, Iterator[np.ndarray]]:
     def stream() -> Iterator[Any]:
         try:
             with zipfile.ZipFile(path) as archive, archive.open("images.npy") as member:
-                old = np.lib.format.read_magic(member) == (1, 0)
-                header = (
-                    np.lib.format.read_array_header_1_0
-                    if old
-                    else np.lib.format.read_array_header_2_0
-                )
-                shape, by_column, dtype = header(member)
-                _pixels(None if by_column else np.empty((0, *shape[1:]), dtype), path)
+                if np.lib.format.read_magic(member) == (1, 0):
+                    shape, by_column, dtype = np.lib.format.read_array_header_1_0(member)
+                else:
+                    shape, by_column, dtype = np.lib.format.read_array_header_2_0(member)
+                if by_column or not _are_images(shape, dtype):
+                    raise _not_images(path)
                 if shape[1] * shape[2] > MAX_PIXELS:
                     raise UserError(
                         f"{path} has images of more than {MAX_PIXELS // 10**6} megapixels."
                     )
                 yield shape[0]
                 for _ in range(shape[0]):
-                    # The arrays were written by OpenCV, blue first.
-                    yield np.frombuffer(member.read(shape[1] * shape[2] * 3), np.uint8).reshape(
-                        shape[1:]
-                    )[..., ::-1]
+                    pixels = np.frombuffer(member.read(shape[1] * shape[2] * 3), np.uint8)
+                    yield pixels.reshape(shape[1:])[..., ::-1]  # OpenCV wrote them, blue first.
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
             raise UserError(
                 f"{path} is not a whole .npz with an array 'images': {error}."

@@ -135,7 +135,8 @@ def _take_out_splits(folders: Folders, depth: int, notes: list[str]) -> list[Cla
             after = after[1:]  # Unpacking an archive often gives train/train/.
         name = parts[:depth] + after
         if names_classes:
-            name, part = (*name, rest), {"base": "train", "novel": "test"}.get(split, split)
+            name = (*name, rest)
+            part = {"base": "train", "novel": "test"}.get(split, split)
         elif not after and (has_classes_below or len({key[:depth] for key in below}) == 1):
             name = ()
         found.append(ClassFolder(name, paths, split, part))

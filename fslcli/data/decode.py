@@ -89,7 +89,9 @@ def to_upright_rgb(image: Image.Image, decoding: Decoding | None) -> Image.Image
     turn = _turn_to_upright(image)
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these to white or black.
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
+        white = 65535
+        if image.mode == "F":
+            white = 1 if values.max() <= 1 else max(255, values.max())
         image = Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
     if decoding:
         image = to_srgb(image)
@@ -114,9 +116,10 @@ def to_square(image: Image.Image, side: int, fit: str) -> np.ndarray:
     width, height = image.size
     short = min(width, height)
     box = ((width - short) / 2, (height - short) / 2, (width + short) / 2, (height + short) / 2)
-    return np.asarray(
-        image.resize((side, side), Image.Resampling.BICUBIC, box if fit == "crop" else None, 3.0)
+    square = image.resize(
+        (side, side), Image.Resampling.BICUBIC, box if fit == "crop" else None, reducing_gap=3.0
     )
+    return np.asarray(square)
 
 
 def load_square(path: str, spec: BackboneSpec, decoding: Decoding | None) -> np.ndarray:

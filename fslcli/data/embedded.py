@@ -1,12 +1,14 @@
 """The data sets that need no download: synthetic `glyphs`, and scikit-learn's `digits`."""
 
 import unicodedata
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from fslcli.data.items import Item
+from fslcli.data.vectors import l2_normalize
 
 SIDE, CANVAS = 28, 56
 IMAGES_PER_CLASS = 60
@@ -47,12 +49,9 @@ def glyphs() -> list[Item]:
     characters = random.permutation(list(drawings))
     splits = ["novel"] * NOVEL_CLASSES + ["val"] * VAL_CLASSES + ["base"] * len(characters)
     return [
-        Item(
-            split, unicodedata.name(character).lower(), _distort(forms[index % len(forms)], random)
-        )
+        Item(split, unicodedata.name(character).lower(), _distort(form, random))
         for split, character in zip(splits, characters, strict=False)
-        for forms in [drawings[character]]
-        for index in range(IMAGES_PER_CLASS)
+        for form in islice(cycle(drawings[character]), IMAGES_PER_CLASS)
     ]
 
 
@@ -77,7 +76,8 @@ def distinct_characters() -> dict[str, list[Image.Image]]:
         and not unicodedata.decomposition(character)
     ]
     chosen: dict[str, list[Image.Image]] = {}
-    shapes, count = np.zeros((len(FONTS), len(candidates) + 10, 16 * 16), np.float32), 0
+    shapes = np.zeros((len(FONTS), len(candidates) + 10, 16 * 16), np.float32)
+    count = 0
     for character in [*"0123456789", *candidates]:
         having = [index for index, (_, charmap) in enumerate(fonts) if ord(character) in charmap]
         if len(having) < 6:
@@ -100,7 +100,9 @@ def _draw(character: str, font: ImageFont.FreeTypeFont) -> Image.Image:
     sheet = Image.new("L", (96, 96))
     ImageDraw.Draw(sheet).text((16, 16), character, 255, font)
     left, top, right, bottom = sheet.getbbox() or (0, 0, 1, 1)
-    x, y, half = (left + right) / 2, (top + bottom) / 2, 0.72 * max(right - left, bottom - top)
+    x = (left + right) / 2
+    y = (top + bottom) / 2
+    half = 0.72 * max(right - left, bottom - top)
     return sheet.transform(
         (CANVAS, CANVAS),
         Image.Transform.EXTENT,
@@ -112,24 +114,20 @@ def _draw(character: str, font: ImageFont.FreeTypeFont) -> Image.Image:
 def _shapes(form: Image.Image) -> np.ndarray:
     """[lean, pixel], centred and of unit length."""
     small = form.filter(ImageFilter.GaussianBlur(1)).resize((16, 16))
-    values = np.array(
-        [small.rotate(lean, Image.Resampling.BICUBIC) for lean in LEANS], np.float32
-    ).reshape(len(LEANS), -1)
-    values -= values.mean(1, keepdims=True)
-    return values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-6)
+    leaning = [small.rotate(lean, Image.Resampling.BICUBIC) for lean in LEANS]
+    values = np.array(leaning, np.float32).reshape(len(LEANS), -1)
+    return l2_normalize(values - values.mean(1, keepdims=True))
 
 
 def _distort(form: Image.Image, random: np.random.Generator) -> np.ndarray:
     angle = random.uniform(-0.5, 0.5)
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    corners = np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]]) @ turn + random.uniform(
-        -0.4, 0.4, (4, 2)
-    )
+    corners = np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]]) @ turn
+    corners += random.uniform(-0.4, 0.4, (4, 2))
     quad = tuple(((corners + 1) * CANVAS / 2).ravel())
     image = form.transform((CANVAS, CANVAS), Image.Transform.QUAD, quad, Image.Resampling.BILINEAR)
     for shade in (0, 255):  # A scratch through the character, and a stray stroke.
         ImageDraw.Draw(image).line(random.uniform(0, CANVAS, 4).tolist(), shade, width=3)
-    values = np.asarray(image.reduce(2)) * random.uniform(0.6, 1) + random.normal(
-        0, 16, (SIDE, SIDE)
-    )
+    values = np.asarray(image.reduce(2)) * random.uniform(0.6, 1)
+    values += random.normal(0, 16, (SIDE, SIDE))
     return values.clip(0, 255).astype(np.uint8)[..., None].repeat(3, axis=2)

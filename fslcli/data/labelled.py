@@ -149,7 +149,8 @@ def _read_tables_in(
     listed = {Path(image.path) for image in images}
     present = (path for paths in finder.folders.values() for path in paths)
     if unlisted := [as_text(path) for path in present if Path(path) not in listed]:
-        count, listing = counted(len(unlisted), "image"), short_list(unlisted, 3)
+        count = counted(len(unlisted), "image")
+        listing = short_list(unlisted, 3)
         notes.append(f"Left out {count} with no labels in a table: {listing}")
     return Labelled(images, notes, list(tables))
 
@@ -187,7 +188,8 @@ def read_label_table(
     images, problems = [], []
     named_by: dict[str, str] = {}
     for row, label, row_part in zip(table.rows, labels, parts, strict=True):
-        name, part = row.cell(table.image_columns[0]), row_part or table_part
+        name = row.cell(table.image_columns[0])
+        part = row_part or table_part
         split = parse_split(part).split
         direct = by_path(name)
         found = [direct] if direct else _by_name(finder, name, label, split or own_split)

@@ -17,7 +17,8 @@ from fslcli.settings.images import TableSettings
 def csv_lists(
     root: Path, name: str | None, finder: ImageFinder, columns: TableSettings
 ) -> Layout | None:
-    tables, starts = files_by_split(root, r"{}\.csv", bool(name)), [root / "images", finder.root]
+    tables = files_by_split(root, r"{}\.csv", bool(name))
+    starts = [root / "images", finder.root]
     try:
         items = [
             Item(split, image.label, image.path)
@@ -110,7 +111,8 @@ def _class_names(
     Files differ in how they index label_names, so a folder for each label is the surer source.
     """
     pairs = {(image.folder, image.label) for image in images}
-    folders, labels = {folder for folder, _ in pairs}, {label for _, label in pairs}
+    folders = {folder for folder, _ in pairs}
+    labels = {label for _, label in pairs}
     holds_others = len(pairs) == 1 and any(folder in folders for folder, _ in everywhere - pairs)
     if len(pairs) == len(folders) == len(labels) and not holds_others:
         return {label: folder for folder, label in pairs}

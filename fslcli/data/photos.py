@@ -32,7 +32,7 @@ class Photos:
     @classmethod
     def of(cls, images: list[LabelledImage]) -> "Photos":
         """Copies of a file within one class count once."""
-        images = sorted(images, reverse=True)
+        images = sorted(images, reverse=True)  # Of copies, the first path by name is kept.
         hashes = content_hashes(image.path for image in images)
         pairs = zip(images, hashes, strict=True)
         return cls._sorted({(image.label, content): image.path for image, content in pairs})
@@ -50,12 +50,12 @@ class Photos:
 
     def joined(self, other: "Photos | None") -> "Photos":
         """Both sets as one. An image that is in both keeps its path from this one."""
-        return self._sorted(
-            (other._by_class_and_hash() if other else {}) | self._by_class_and_hash()
-        )
+        others = other._by_class_and_hash() if other else {}
+        return self._sorted(others | self._by_class_and_hash())
 
     def select(self, rows: Sequence[int]) -> "Photos":
-        paths, hashes = [self.paths[row] for row in rows], [self.hashes[row] for row in rows]
+        paths = [self.paths[row] for row in rows]
+        hashes = [self.hashes[row] for row in rows]
         return Photos(paths, hashes, self.labels[list(rows)], self.classes)
 
     @property

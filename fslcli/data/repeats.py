@@ -41,7 +41,8 @@ def _two_nearest(block: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.n
     The values are whole numbers from -128 to 127, so float32 holds every sum exactly.
     """
     rows = np.arange(len(block))
-    nearest, best = np.zeros(len(block), int), np.full((2, len(block)), np.inf, np.float32)
+    nearest = np.zeros(len(block), int)
+    best = np.full((2, len(block)), np.inf, np.float32)
     for start in range(0, len(known), BLOCK_ROWS):
         others = known[start : start + BLOCK_ROWS].astype(np.float32) - 128
         distances = (-2 * block) @ others.T

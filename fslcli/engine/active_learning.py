@@ -40,17 +40,22 @@ def choose(
     centre = directions.mean(0)
     directions = l2_normalize(directions - centre)
     labelled = l2_normalize(l2_normalize(labelled.astype(np.float32)) - centre)
-    belonging, doubt = _belonging(headroom), np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT
+    belonging = _belonging(headroom)
+    doubt = np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT
     weights = belonging * doubt
     # Of two images that stand for a group about as well, the less sure one is chosen.
     preferences = belonging * doubt**0.25
-    random, remaining = np.random.default_rng(0), np.arange(len(features))
+    random = np.random.default_rng(0)
+    remaining = np.arange(len(features))
     chosen: list[int] = []
     while len(chosen) < count and len(remaining):
-        wanted, sample, sample_weights = count - len(chosen), remaining, weights[remaining]
+        wanted = count - len(chosen)
+        sample = remaining
+        sample_weights = weights[remaining]
         if len(remaining) > MAX_COMPARED:
             rows, sample_weights = _priority_sample(sample_weights, random)
-            wanted, sample = min(wanted, MAX_COMPARED // MIN_POOL_PER_CHOICE), remaining[rows]
+            wanted = min(wanted, MAX_COMPARED // MIN_POOL_PER_CHOICE)
+            sample = remaining[rows]
         known = np.concatenate([labelled, directions[chosen]])
         picks = _cover(directions[sample], sample_weights, preferences[sample], known, wanted)
         chosen += sample[picks].tolist()

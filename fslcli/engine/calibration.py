@@ -51,9 +51,8 @@ class HeldOutLoss:
         self.effective_size = float(1 / np.square(weights).sum())
         self.logits = logits
         self.weights = torch.as_tensor(weights, dtype=torch.float32, device=logits.device)
-        own_class = torch.as_tensor(truth, device=logits.device).expand(logits.shape[:-1])[
-            ..., None
-        ]
+        own_class = torch.as_tensor(truth, device=logits.device)
+        own_class = own_class.expand(logits.shape[:-1])[..., None]
         runner_up = logits.scatter(-1, own_class, -torch.inf).amax(-1)
         own = logits.gather(-1, own_class)[..., 0]
         self.target_logits = torch.lerp(own, runner_up, 1 / (self.effective_size + 2))

@@ -29,9 +29,8 @@ def head_content(
         "noise": noise,
     }
     arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
-    return arrays, {
-        name: getattr(head.transform, name) for name in ("power", "normalise", "blocks")
-    }
+    transform = {name: getattr(head.transform, name) for name in ("power", "normalise", "blocks")}
+    return arrays, transform
 
 
 class Classifier(nn.Module):
@@ -48,24 +47,18 @@ class Classifier(nn.Module):
         super().__init__()
         self.extractor = MultiLayerFeatures(encoder, uses_middle_layers(arrays))
         self.transform: dict[str, Any] = dict(transform, blocks=tuple(transform["blocks"]))
+        device = encoder.runtime.device
         for name in ("weight", "bias", "prototypes", "hidden", "centre", "noise"):
             self.register_buffer(
-                name,
-                torch.as_tensor(arrays[name], device=encoder.runtime.device)
-                if name in arrays
-                else None,
+                name, torch.as_tensor(arrays[name], device=device) if name in arrays else None
             )
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """uint8 [image, side, side, 3] to probabilities [image, class] and familiarity [image]."""
-        features, hidden = (
-            self.extractor(images),
-            None if self.hidden is None else self.hidden[None],
-        )
-        head = LinearHead(
-            self.weight[None], self.bias[None], Transform(self.centre, **self.transform), hidden
-        )
-        return head(features[None])[0].softmax(1), familiarity(
-            features, self.prototypes, self.noise
-        )
+        features = self.extractor(images)
+        hidden = None if self.hidden is None else self.hidden[None]
+        transform = Transform(self.centre, **self.transform)
+        head = LinearHead(self.weight[None], self.bias[None], transform, hidden)
+        probabilities = head(features[None])[0].softmax(1)
+        return probabilities, familiarity(features, self.prototypes, self.noise)

@@ -39,7 +39,9 @@ class Copies:
 
 def find_copies(thumbnails: np.ndarray, labels: np.ndarray, hashes: Sequence[str]) -> Copies:
     """`thumbnails` is uint8 [image, side, side, 3], and `hashes` are those of the files."""
-    random, originals, uniform = np.random.default_rng(0), np.arange(len(labels)), []
+    random = np.random.default_rng(0)
+    originals = np.arange(len(labels))
+    uniform = []
     for label in np.unique(labels):
         rows = np.flatnonzero(labels == label)
         if len(rows) < 2:
@@ -54,12 +56,12 @@ def find_copies(thumbnails: np.ndarray, labels: np.ndarray, hashes: Sequence[str
         is_resaved = _in_blocks(_distance, grey, first, second) <= limit
         groups = _components(len(rows), first[is_resaved], second[is_resaved])
         if np.bincount(groups).max() > max(MAX_COPIES_OF_ONE_PHOTO, len(rows) / 2):
-            groups, is_resaved = np.arange(len(rows)), np.zeros_like(is_resaved)
+            groups = np.arange(len(rows))
+            is_resaved = np.zeros_like(is_resaved)
 
         if groups.max() > 0:
-            usual = float(
-                np.median(_in_blocks(_aligned_distance, grey, *_random_pairs(groups, random)))
-            )
+            pairs = _random_pairs(groups, random)
+            usual = float(np.median(_in_blocks(_aligned_distance, grey, *pairs)))
             distances = np.where(is_resaved, 0, _in_blocks(_aligned_distance, grey, first, second))
             limit = min(BURST, RELATIVE_TO_CLASS * usual)
             bursts = _bursts(grey, first, second, distances, limit, random)
@@ -85,7 +87,8 @@ def with_earlier_copies(
     groups = earlier.copy()
     groups[is_new] = earlier.max() + 1 + new.originals
     _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
-    directions, nearest = l2_normalize(torch.tensor(features)), rows.copy()
+    directions = l2_normalize(torch.tensor(features))
+    nearest = rows.copy()
     sample = directions[np.random.default_rng(0).choice(rows[~is_new], 4 * REFERENCE_PAIRS)]
     limits = RELATIVE_BY_FEATURES * (1 - directions @ sample.T).median(1).values
     for label in np.intersect1d(labels[is_new], labels[~is_new]):
@@ -137,11 +140,9 @@ def _group_means(values: np.ndarray, group_of_value: np.ndarray, groups: np.ndar
 
 def _grey(thumbnails: np.ndarray) -> Tensor:
     grey = torch.from_numpy(thumbnails.mean(3, dtype=np.float32))
-    return (
-        grey
-        if grey.shape[-1] == SIDE
-        else F.interpolate(grey[None], SIDE, mode="bilinear", antialias=True)[0]
-    )
+    if grey.shape[-1] == SIDE:
+        return grey
+    return F.interpolate(grey[None], SIDE, mode="bilinear", antialias=True)[0]
 
 
 def _standardised(images: Tensor) -> Tensor:
@@ -151,7 +152,8 @@ def _standardised(images: Tensor) -> Tensor:
 
 def _nearest_pairs(grey: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Each image with its nearest neighbours. Longer bursts are joined through chains of these."""
-    coarse, count = _standardised(F.avg_pool2d(grey, 4, stride=2)), min(NEIGHBOURS + 1, len(grey))
+    coarse = _standardised(F.avg_pool2d(grey, 4, stride=2))
+    count = min(NEIGHBOURS + 1, len(grey))
     nearest = torch.cat(
         [(block @ coarse.T).topk(count).indices for block in coarse.split(ROWS_PER_BLOCK)]
     )

@@ -56,9 +56,8 @@ def fit_support_teacher(learner: Learner, tasks: TaskBuilder) -> dict[str, np.nd
     """The teacher of a whole support set, as the arrays of a labels file with one episode."""
     rows = np.arange(len(tasks.split.labels))
     head = learner.fit(support_task(tasks, rows))
-    assert (
-        isinstance(head, LinearHead) and isinstance(learner.settings, LabelSettings) and tasks.base
-    )
+    assert isinstance(head, LinearHead) and isinstance(learner.settings, LabelSettings)
+    assert tasks.base
     episode = {
         "support": rows[None],
         "episode_classes": np.arange(len(tasks.split.class_names))[None],
@@ -80,7 +79,8 @@ class CrossValidation:
         """
         self.learner, self.tasks = learner, tasks
         self.originals, self.teachers = originals, teachers
-        self.labels, self.ways = tasks.split.labels, len(tasks.split.class_names)
+        self.labels = tasks.split.labels
+        self.ways = len(tasks.split.class_names)
 
     @torch.no_grad()
     def run(
@@ -96,7 +96,8 @@ class CrossValidation:
 
         tested, logits, familiarities = [], [], []
         for fold in fold_numbers:
-            fit, held_out = self._fit(rows[fold_of != fold], advance_one_fit), rows[fold_of == fold]
+            fit = self._fit(rows[fold_of != fold], advance_one_fit)
+            held_out = rows[fold_of == fold]
             # Copies leave the training set together, and their photo is tested once.
             held_out = held_out[np.sort(np.unique(self.originals[held_out], return_index=True)[1])]
             tested.append(held_out)
@@ -106,14 +107,17 @@ class CrossValidation:
                 familiarities.append(rejection.familiarity(features, fit.prototypes))
         fit = self._fit(rows, advance_one_fit)
         if not tested:
-            has_several_networks = any(len(usual) > 1 for usual in self.tasks.split.groups[:1])
+            groups = self.tasks.split.groups
+            has_several_networks = bool(groups) and len(groups[0]) > 1
             threshold = rejection.threshold_without_held_out(fit.prototypes, has_several_networks)
             nothing = rows[:0], np.zeros((0, self.ways)), np.zeros(0)
             return ValidatedFit(fit, 1.0, threshold, *nothing)
 
-        held_out_rows, held_out_logits = np.concatenate(tested), torch.cat(logits)
+        held_out_rows = np.concatenate(tested)
+        held_out_logits = torch.cat(logits)
         del logits  # With 1,000 classes and 50,000 images, they take 200 MB.
-        truth, familiarity = self.labels[held_out_rows], torch.cat(familiarities).cpu().numpy()
+        truth = self.labels[held_out_rows]
+        familiarity = torch.cat(familiarities).cpu().numpy()
         inverse_temperature = float(
             calibration.HeldOutLoss(held_out_logits, truth).best_inverse_temperature()
         )
@@ -144,7 +148,8 @@ class CrossValidation:
         predictor = self.learner.fit(task, advance)
         if isinstance(predictor, FineTunedNetwork):
             every_image = self.tasks.samples(np.arange(len(self.labels))[None])
-            head, features = predictor.head, predictor.features(every_image)[0]
+            head = predictor.head
+            features = predictor.features(every_image)[0]
             tuned_encoder = predictor.objective.student
         elif isinstance(predictor, LinearHead):
             head, features, tuned_encoder = predictor, self.tasks.bank.features, None

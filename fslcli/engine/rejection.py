@@ -18,10 +18,8 @@ COMBINED_FACTOR = 0.76
 
 def prototypes(features: Tensor, classes: Tensor, ways: int) -> Tensor:
     """Each class's mean direction: [class, feature], of unit length."""
-    sums = features.new_zeros(ways, features.shape[1]).index_add_(
-        0, classes, l2_normalize(features)
-    )
-    return l2_normalize(sums)
+    sums = features.new_zeros(ways, features.shape[1])
+    return l2_normalize(sums.index_add_(0, classes, l2_normalize(features)))
 
 
 def familiarity(features: Tensor, prototypes: Tensor, noise: Tensor | None = None) -> Tensor:
@@ -43,7 +41,9 @@ def noise_features(encoder: Encoder) -> Tensor:
     With one image per class, photos can be as far from their class as noise is. No threshold
     then tells them apart, but noise is still far closer to other noise.
     """
-    random, side, images = torch.Generator().manual_seed(0), encoder.spec.side, []
+    random = torch.Generator().manual_seed(0)
+    side = encoder.spec.side
+    images = []
     for channels in (3, 1):
         for relative_size in (0.3, 1, 2.5):
             shape = 1, channels, round(relative_size * side), round(relative_size * side)
@@ -61,13 +61,13 @@ def threshold_from_held_out(familiarities: np.ndarray, classes: np.ndarray) -> f
     19 even the lowest is too high, and a tail is assumed below it that falls by e per standard
     deviation.
     """
-    # The two images of a class give the same cosine twice, which tells no more than once.
-    order = (
-        np.unique(familiarities.round(5), return_index=True)[1]
-        if len(classes) < 19
-        else familiarities.argsort()
-    )
-    values, weights = familiarities[order], balanced_weights(classes[order])
+    if len(classes) < 19:
+        # The two images of a class give the same cosine twice, which tells no more than once.
+        order = np.unique(familiarities.round(5), return_index=True)[1]
+    else:
+        order = familiarities.argsort()
+    values = familiarities[order]
+    weights = balanced_weights(classes[order])
     # With unequal weights, a new image counts for between its neighbour's and the largest.
     chances = (weights.cumsum() + (weights.max() - weights) / 2) / (1 + weights.max())
     if chances[0] <= FALSE_REJECTIONS:

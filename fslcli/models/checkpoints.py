@@ -95,7 +95,8 @@ def _with_positions_resized(weights: Weights, network: Any) -> Weights:
     """A transformer's position embeddings for the network's input size, as timm loads them."""
     from timm.layers import resample_abs_pos_embed
 
-    stored, wanted = weights.get("pos_embed"), getattr(network, "pos_embed", None)
+    stored = weights.get("pos_embed")
+    wanted = getattr(network, "pos_embed", None)
     if stored is None or not hasattr(network, "num_prefix_tokens") or not torch.is_tensor(wanted):
         return weights
     prefix = 0 if getattr(network, "no_embed_class", False) else network.num_prefix_tokens

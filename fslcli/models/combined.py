@@ -26,11 +26,11 @@ def _member_spec(member: str, size: int | None = None) -> BackboneSpec:
 
 def spec_for(name: str, size: int | None = None) -> BackboneSpec:
     """The input is the first member's. This downloads nothing."""
-    first, *_ = [
-        _member_spec(member, None if index else size)
-        for index, member in enumerate(members_of(name))
-    ]
-    return first.model_copy(update={"name": name})
+    first, *others = members_of(name)
+    spec = _member_spec(first, size)
+    for member in others:
+        _member_spec(member)  # This refuses an unknown name.
+    return spec.model_copy(update={"name": name})
 
 
 def _member_specs(spec: BackboneSpec) -> dict[str, BackboneSpec]:

@@ -26,7 +26,8 @@ def _unknown_backbone(name: str) -> UserError:
     """Suggest our own names first, then timm's that hold every word of it, then similar ones."""
     import timm
 
-    lowered, models = name.lower().partition(".")[0], timm.list_models(pretrained=True)
+    lowered = name.lower().partition(".")[0]
+    models = timm.list_models(pretrained=True)
     architectures = list(dict.fromkeys(model.partition(".")[0] for model in models))
     words = re.findall(r"[a-z0-9]{2,}", lowered)
     ours = get_close_matches(lowered, [*NAMED, *JOINT_MODELS], n=2, cutoff=0.7)
@@ -91,7 +92,8 @@ def _can_resize(registry_name: str, trained_size: int, size: int) -> bool:
 
 
 def spec_from_config(name: str, config: Any, size: int | None, shown_name: str) -> BackboneSpec:
-    registry_name, trained_size = registry_name_of(name), config.input_size[-1]
+    registry_name = registry_name_of(name)
+    trained_size = config.input_size[-1]
     if config.input_size[0] != 3:
         raise UserError(f"{shown_name} does not take RGB images.")
     values = {
@@ -187,7 +189,8 @@ def _load(source: str, spec: BackboneSpec) -> nn.Module:
 @torch.no_grad()
 def custom_weights(source: str, spec: BackboneSpec) -> dict[str, np.ndarray]:
     """The weights of an `hf-hub:` or `local-dir:` name, if `create` can rebuild their network."""
-    original, rebuilt = _load(source, spec).eval(), create(spec, download=False).eval()
+    original = _load(source, spec).eval()
+    rebuilt = create(spec, download=False).eval()
     pixels = torch.randn(1, 3, spec.size, spec.size)
     try:
         rebuilt.load_state_dict(original.state_dict())

@@ -44,7 +44,8 @@ def _stored_tokenizer(
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_str(stored.tobytes().decode()).compile()
-    clean, length = get_clean_fn(config["tokenizer_kwargs"]["clean"]), config["context_length"]
+    clean = get_clean_fn(config["tokenizer_kwargs"]["clean"])
+    length = config["context_length"]
 
     def tokens(text: str) -> list[int]:
         *words, end = tokenizer.encode(clean(text)).ids
@@ -55,7 +56,9 @@ def _stored_tokenizer(
 
 class TextEncoder:
     def __init__(self, member: str, arrays: Mapping[str, np.ndarray], runtime: Runtime) -> None:
-        config, weights, self.device = _config(member), dict(arrays), runtime.device
+        config = _config(member)
+        weights = dict(arrays)
+        self.device = runtime.device
         text_config = config["text_cfg"]
         needed = [LOG_SCALE, TOKENIZER] if has_own_tokenizer(member) else [LOG_SCALE]
         if missing := [name for name in needed if name not in weights]:

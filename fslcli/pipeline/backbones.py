@@ -68,7 +68,8 @@ def timm_info(name: str, size: int | None = None) -> TimmInfo:
 
 def timm_backbone(workspace: Workspace, info: BackboneInfo) -> BackboneFile:
     """Store timm's weights as a backbone file, so that later files are tied to these weights."""
-    run, source = Run(workspace), info.source if isinstance(info, TimmInfo) else info.spec.name
+    run = Run(workspace)
+    source = info.source if isinstance(info, TimmInfo) else info.spec.name
     is_custom = source.startswith(CUSTOM_PREFIXES)
 
     def make(scratch: Path) -> Content:
@@ -81,7 +82,8 @@ def timm_backbone(workspace: Workspace, info: BackboneInfo) -> BackboneFile:
         return content_for(info, weights)
 
     # The key holds the name, and whatever differs from that model's defaults.
-    defaults, settings = values_of(timm_info(source).spec), {"name": info.spec.name}
+    defaults = values_of(timm_info(source).spec)
+    settings = {"name": info.spec.name}
     settings |= {key: new for key, new in values_of(info.spec).items() if new != defaults[key]}
     if is_custom:
         settings["source"] = source_identity(source)
@@ -153,7 +155,8 @@ def backbone_from_classifier(workspace: Workspace, classifier: ClassifierFile) -
         return Content(_network_arrays(classifier) | classifier.read_group("backbone/arrays"), info)
 
     # Not under the original's key: a stranger's file could then replace a named model's weights.
-    run, settings = Run(workspace), {FROM_CLASSIFIER: classifier.fingerprint}
+    run = Run(workspace)
+    settings = {FROM_CLASSIFIER: classifier.fingerprint}
     entry = run.entry(BackboneFile, info.title, settings, {})
     return run.get_or_make(entry, make).prepared_as(classifier.backbone)
 

@@ -57,11 +57,11 @@ def rows_of(suite: PathLike | None, methods: list[Any]) -> tuple[Suite, list[Nam
     found: dict[tuple[str, str | None], NamedMethod] = {}
     for named in map(find_method, methods or DEFAULT_METHODS):
         found[named.name, named.method.code_hash] = named
-    distinct, counts = [], Counter(name for name, _ in found)
-    for position, named in enumerate(found.values(), 1):  # Two files may define the same name.
-        distinct.append(
-            named._replace(name=f"{named.name} #{position}") if counts[named.name] > 1 else named
-        )
+    counts = Counter(name for name, _ in found)  # Two files may define the same name.
+    distinct = [
+        named._replace(name=f"{named.name} #{position}") if counts[named.name] > 1 else named
+        for position, named in enumerate(found.values(), 1)
+    ]
     return Suite(title="", rows=tuple(SuiteRow(method=named.name) for named in distinct)), distinct
 
 
@@ -112,7 +112,8 @@ def _check_keys(
     known = set().union(*map(_keys, methods))
     names = dict.fromkeys(named.name for named in methods)
     shorthand = {"firth"} if FIRTH_KEYS.keys() & names else set()
-    if unknown_keys := (given.keys() | (grid.keys() | tune.keys()) - shorthand) - known:
+    varied = (grid.keys() | tune.keys()) - shorthand
+    if unknown_keys := (given.keys() | varied) - known:
         raise unknown(f"{' or '.join(names)} setting", min(unknown_keys), sorted(known))
     for key, values in (*grid.items(), *tune.items()):
         if not values and not key.endswith("firth"):

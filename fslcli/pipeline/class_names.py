@@ -83,9 +83,12 @@ def embed_names(
     run: Run, backbone: BackboneFile, classes: list[str], descriptions: Mapping[str, list[str]]
 ) -> "Names":
     """Each class's mean embedding over its prompts. A description stands in for the name."""
-    blocks, block, runtime = backbone.info.blocks, backbone.info.text_block, run.runtime()
+    blocks = backbone.info.blocks
+    block = backbone.info.text_block
+    runtime = run.runtime()
     assert blocks and block is not None
-    sums, logit_scale = np.zeros((len(classes), blocks[block]), np.float32), 0.0
+    sums = np.zeros((len(classes), blocks[block]), np.float32)
+    logit_scale = 0.0
     texts = [
         (label, prompt)
         for label, name in enumerate(classes)
@@ -94,7 +97,8 @@ def embed_names(
     ]
     if texts:
         tower = backbone.load_text_encoder(runtime)
-        embedded, logit_scale = tower.embed([prompt for _, prompt in texts]), tower.logit_scale
+        embedded = tower.embed([prompt for _, prompt in texts])
+        logit_scale = tower.logit_scale
         np.add.at(sums, [label for label, _ in texts], embedded.cpu().numpy())
     return names_in_block(sums, blocks, block, logit_scale, runtime)
 

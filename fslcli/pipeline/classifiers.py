@@ -51,7 +51,8 @@ def classifier_for(
 def _copies(run: Run, features: FeaturesFile) -> "Copies":
     from fslcli.engine.copies import Copies, find_copies, with_earlier_copies
 
-    support, rows = features.split("novel"), rows_with_thumbnails(features)
+    support = features.split("novel")
+    rows = rows_with_thumbnails(features)
     if not len(rows):  # A classifier grew by a pool alone, or by other labels for its own images.
         return Copies(features.read("novel/earlier_originals"), [])
     if "novel/thumbnails" in features.shapes:
@@ -99,10 +100,8 @@ def _fit(run: Run, features: FeaturesFile, config: Config, labels: LabelsFile | 
     from fslcli.engine.rejection import noise_features
 
     assert config.cross_validation and features.backbone
-    support, backbone = (
-        features.split("novel"),
-        run.workspace.input_of(features, "backbone", BackboneFile),
-    )
+    support = features.split("novel")
+    backbone = run.workspace.input_of(features, "backbone", BackboneFile)
     names, hashes = features.read_names("novel/paths"), features.read_names("novel/hashes")
     copies = _copies(run, features)
     fitting = run if config.method.needs_pixels else beside_extractor(run, features.backbone.spec)

@@ -23,17 +23,18 @@ def feature_jobs(inputs: Inputs, notes: list[str]) -> tuple[list[Job], FeaturesF
     """The jobs up to the features, and the features or what stands in for them."""
     if isinstance(inputs, PlannedInputs):
         return _jobs_from_scratch(inputs, notes)
-    run, dataset = inputs.run.for_inputs, inputs.dataset or Dataset(inputs.dataset_name)
+    run = inputs.run.for_inputs
+    dataset = inputs.dataset or Dataset(inputs.dataset_name)
     backbone, images = inputs.backbone, cached_images(dataset.name)
     try:
         features = replace(inputs, run=run.dry).features()
-    except NO_IMAGES as lack:
+    except NO_IMAGES as missing:
         assert backbone
-        images, shapes = images_job(run.workspace, dataset, backbone.spec, lack, notes)
-    except NotCached as lack:
+        images, shapes = images_job(run.workspace, dataset, backbone.spec, missing, notes)
+    except NotCached as missing:
         assert backbone
-        if lack.entry.file_class is FeaturesFile:
-            job, stand_in = _rest_of_features(run, lack.entry, backbone, dataset)
+        if missing.entry.file_class is FeaturesFile:
+            job, stand_in = _rest_of_features(run, missing.entry, backbone, dataset)
             return [images, _cached_backbone(backbone), job], stand_in
         images, shapes = _evaluated_images(run, dataset, backbone, notes)
         fetch = Job("backbone", f"Fetch {backbone.title}", seconds=None, key=backbone.title)
@@ -71,8 +72,8 @@ def _evaluated_images(
 ) -> tuple[Job, Shapes]:
     try:
         file = images_for(run.dry.workspace, dataset, backbone.spec)
-    except NO_IMAGES as lack:
-        return images_job(run.workspace, dataset, backbone.spec, lack, notes)
+    except NO_IMAGES as missing:
+        return images_job(run.workspace, dataset, backbone.spec, missing, notes)
     return cached_images(dataset.name), stored_shapes(file)
 
 
@@ -93,7 +94,8 @@ def _rest_of_features(
     run: Run, entry: Entry[FeaturesFile], backbone: BackboneInfo, dataset: Dataset
 ) -> tuple[Job, StandIn]:
     """A split may be partly extracted, or whole in another features file."""
-    weights, images = entry.inputs["backbone"], ImagesFile(entry.inputs["images"])
+    weights = entry.inputs["backbone"]
+    images = ImagesFile(entry.inputs["images"])
     assert isinstance(weights, BackboneFile)
     files = {split: images for split in images.identities if split != "base"}
     if "base_images" in entry.inputs:
@@ -101,7 +103,8 @@ def _rest_of_features(
     shapes = {split: stored_shapes(file)[split] for split, file in files.items()}
     done, scratch = 0, run.workspace.scratch(entry.series)
     for split, file in files.items():
-        key, count = split_key(run, weights, file, file.identities[split], 1), len(shapes[split])
+        key = split_key(run, weights, file, file.identities[split], 1)
+        count = len(shapes[split])
         is_shared = extracted_before(run, split, key)
         done += count if is_shared else ChunkStore(scratch / split).count_saved(count)
     stand_in = StandIn(run, weights, shapes)
@@ -114,8 +117,10 @@ def _extraction(stand_in: StandIn, backbone: BackboneInfo, dataset: Dataset, don
     from fslcli.engine.extraction import Extractor
     from fslcli.engine.trials import seconds_per_image
 
-    extractor, loading = Extractor(stand_in.encoder), timing.clock() - start
-    total, largest = sum(map(len, stand_in.shapes.values())), max(stand_in.shapes.values(), key=len)
+    extractor = Extractor(stand_in.encoder)
+    loading = timing.clock() - start
+    total = sum(map(len, stand_in.shapes.values()))
+    largest = max(stand_in.shapes.values(), key=len)
     seconds = loading + (total - done) * seconds_per_image(extractor, SplitImages(largest.images))
     name = _extraction_name(backbone, dataset)
     return Job("features", name, unit="image", total=total, done=done, seconds=seconds)

@@ -209,8 +209,10 @@ def _kept_part(
     file: ImagesFile, split: str, keep: np.ndarray | None
 ) -> tuple[Arrays, SplitImages, str] | None:
     """The labels and classes, the images and the identity of the rows in the mask `keep`."""
-    names, labels = file.read_names(f"{split}/classes"), file.read(f"{split}/labels")
-    stored, identity = file.map(f"{split}/images"), file.identities[split]
+    names = file.read_names(f"{split}/classes")
+    labels = file.read(f"{split}/labels")
+    stored = file.map(f"{split}/images")
+    identity = file.identities[split]
     if keep is None or keep.all():
         return {"labels": labels, "classes": names}, SplitImages(stored), identity
     if not keep.any():

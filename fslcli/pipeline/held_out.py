@@ -38,7 +38,8 @@ def report_held_out(
         if {image.label for image in images}.isdisjoint(classifier.classes):
             continue
         key = digest("report lines", file.fingerprint, images, hashes, run.arithmetic)
-        path, lines = run.workspace.image_features / "held-out" / f"{key[:24]}.json", None
+        path = run.workspace.image_features / "held-out" / f"{key[:24]}.json"
+        lines = None
         with suppress(OSError, ValueError):
             lines = None if run.force else json.loads(path.read_text())
         if lines is None:
@@ -82,7 +83,8 @@ def _copies_of_support(
     decode = partial(decode_with_thumbnail, features.backbone)
     decoded = zip(known, thread_map(decode, (images[row].path for row in known)), strict=True)
     thumbnails = {row: result[1] for row, result in decoded if isinstance(result, tuple)}
-    seen, support_hashes = rows_with_thumbnails(features), features.read_names("novel/hashes")
+    seen = rows_with_thumbnails(features)
+    support_hashes = features.read_names("novel/hashes")
     if not (thumbnails and len(seen)):
         return set()
     originals = find_copies(

@@ -30,24 +30,27 @@ def cached_images(name: str) -> Job:
 
 
 def images_job(
-    workspace: Workspace, dataset: Dataset, spec: BackboneSpec, lack: Exception, notes: list[str]
+    workspace: Workspace, dataset: Dataset, spec: BackboneSpec, missing: Exception, notes: list[str]
 ) -> tuple[Job, Shapes]:
-    """`lack` is the one of `NO_IMAGES` that a dry workspace raised."""
-    if isinstance(lack, NotConverted):
-        return _conversion_job(workspace, lack)
+    """`missing` is the one of `NO_IMAGES` that a dry workspace raised."""
+    if isinstance(missing, NotConverted):
+        return _conversion_job(workspace, missing)
     if dataset.name not in DOWNLOADS:
-        raise lack
-    shapes, name = published_shapes(dataset.name, spec.side), f"Convert {dataset.name}"
-    if isinstance(lack, MissingData):
-        notes += str(lack).splitlines()
+        raise missing
+    shapes = published_shapes(dataset.name, spec.side)
+    name = f"Convert {dataset.name}"
+    if isinstance(missing, MissingData):
+        notes += str(missing).splitlines()
     else:
         name = f"Download ({DOWNLOADS[dataset.name].size}) and convert {dataset.name}"
     total = sum(map(len, shapes.values()))
     return Job("images", name, unit="image", total=total, seconds=None, key=name), shapes
 
 
-def _conversion_job(workspace: Workspace, lack: NotConverted) -> tuple[Job, Shapes]:
-    start, conversion, layout = timing.clock(), lack.conversion, lack.layout
+def _conversion_job(workspace: Workspace, missing: NotConverted) -> tuple[Job, Shapes]:
+    start = timing.clock()
+    conversion = missing.conversion
+    layout = missing.layout
     items = conversion.wanted_items(layout)
     is_as_published = (
         not isinstance(items, list)
@@ -65,7 +68,7 @@ def _conversion_job(workspace: Workspace, lack: NotConverted) -> tuple[Job, Shap
         sizes = conversion.class_sizes(found, layout, converter.turns)
         shapes = {split: SplitShape(sizes[split], converter.side) for split in sizes}
         total = found.total()
-    done = ChunkStore(workspace.scratch(lack.entry.series)).end // converter.turns
+    done = ChunkStore(workspace.scratch(missing.entry.series)).end // converter.turns
 
     def convert(count: int) -> None:
         for chunk in converter.decode(sample[:count], lambda done: None):
@@ -75,7 +78,7 @@ def _conversion_job(workspace: Workspace, lack: NotConverted) -> tuple[Job, Shap
     seconds = reading + per_image * (total - done)
     name = f"Convert {conversion.name}"
     job = Job("images", name, unit="image", total=total, done=done, seconds=seconds)
-    return replace(job, key=lack.entry.series), shapes
+    return replace(job, key=missing.entry.series), shapes
 
 
 def _count_and_sample(items: Iterable[Item]) -> tuple[Counter[tuple[str, str]], list[Item]]:

@@ -66,7 +66,8 @@ def imported_predictions(
     # The hash is a setting too, so that a table tells two versions under one name apart.
     content = hashlib.sha256(predicted.tobytes()).hexdigest()
     values = episode_values(like.settings) | values_of(settings) | {"predictions": content[:8]}
-    label, extra = f"{info.dataset}-{name}-imported", [content, info.model_dump(mode="json")]
+    label = f"{info.dataset}-{name}-imported"
+    extra = [content, info.model_dump(mode="json")]
     entry = run.entry(ResultsFile, label, values, {"features": split.file}, extra)
     return run.get_or_make(entry, make)
 
@@ -95,7 +96,8 @@ class _AnswerSheet:
 
     def __init__(self, like: ResultsFile, split: FeatureSplit) -> None:
         self.support, self.query = like.read("support"), like.read("query")
-        self.split, self.labels_by_spelling = split, _spellings(split.class_names)
+        self.split = split
+        self.labels_by_spelling = _spellings(split.class_names)
         self.predicted = np.full_like(self.query, PADDING)
         self.lines = np.zeros(self.query.shape, np.int64)
         """The line that named each query, or 0."""
@@ -137,7 +139,8 @@ class _AnswerSheet:
         return None if number is None else self.labels_by_spelling.get(str(number))
 
     def missing(self) -> list[str]:
-        is_missing, is_absent = (self.lines == 0) & (self.query != PADDING), ~self.lines.any(1)
+        is_missing = (self.lines == 0) & (self.query != PADDING)
+        is_absent = ~self.lines.any(1)
         problems = []
         if is_absent.any():
             problems.append(f"no line has the episodes {short_list(np.flatnonzero(is_absent))}.")

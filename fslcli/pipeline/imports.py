@@ -71,7 +71,8 @@ class FeatureImport:
 
     def _read(self, split: str) -> tuple[np.ndarray, Arrays]:
         """The features, and the arrays that describe their rows."""
-        source, label_file = self.splits[split], self.label_files.get(split)
+        source = self.splits[split]
+        label_file = self.label_files.get(split)
         if not self.like:
             features, labels, classes = read_features(source, label_file)
             return features, {"labels": labels, "classes": classes}

@@ -38,15 +38,13 @@ def labels_for(run: Run, features: FeaturesFile, config: Config) -> LabelsFile:
     def load_evaluation() -> tuple["Evaluation", np.ndarray]:
         from fslcli.engine.evaluation import TeacherEvaluation
 
-        return TeacherEvaluation(*load_learner(run, features, config)), np.zeros(
-            config.settings.episode.count
-        )
+        earlier_seconds = np.zeros(config.settings.episode.count)
+        return TeacherEvaluation(*load_learner(run, features, config)), earlier_seconds
 
     def make(scratch: Path) -> Content:
         arrays: Arrays = {"classes": evaluated_split(features, config.settings).class_names}
-        features.split(
-            "base", "A teacher labels the base images, so extract a data set that has them."
-        )
+        remedy = "A teacher labels the base images, so extract a data set that has them."
+        features.require_split("base", remedy)
         if config.is_support:
             from fslcli.engine.cross_validation import fit_support_teacher
 

@@ -27,10 +27,8 @@ def with_middle_layers(run: Run, split: FeatureSplit) -> FeatureSplit:
 
     def make(scratch: Path) -> Content:
         backbone = backbone_of(run.workspace, features)
-        extractor, images = (
-            load_extractor(run, backbone, middle=True),
-            images_of(run.workspace, split),
-        )
+        extractor = load_extractor(run, backbone, middle=True)
+        images = images_of(run.workspace, split)
         title = f"{split.name} (middle layers)"
         layers = extract_split(ChunkStore(scratch), extractor, images, title, features.info.views)
         groups = extractor.groups()
@@ -43,9 +41,7 @@ def with_middle_layers(run: Run, split: FeatureSplit) -> FeatureSplit:
         info = features.info.model_copy(update={"groups": groups, "split_keys": {}})
         return Content(in_group(split.name, arrays), info, run.runtime().provenance())
 
-    label, settings = (
-        f"{features.info.dataset}-{split.name}-middle-layers",
-        {"splits": [split.name]},
-    )
+    label = f"{features.info.dataset}-{split.name}-middle-layers"
+    settings = {"splits": [split.name]}
     entry = run.entry(FeaturesFile, label, settings, {"features": features}, "middle layers")
     return run.for_inputs.get_or_make(entry, make).split(split.name)

@@ -66,7 +66,8 @@ def rows_to_keep(
 
 
 def _base_class_names(backbone: BackboneFile) -> set[str]:
-    seen, published = set(backbone.class_names), published_splits(backbone.info.dataset)
+    seen = set(backbone.class_names)
+    published = published_splits(backbone.info.dataset)
     if not seen & published.keys():
         seen |= {name for name, split in published.items() if split == "base"}
     return seen

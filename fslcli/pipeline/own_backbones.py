@@ -37,7 +37,8 @@ class OwnBackbone:
         from fslcli.runtime.user_code import import_object, name_of
 
         if isinstance(backbone, str):
-            code, title = import_object(backbone), backbone.rpartition(":")[2]
+            code = import_object(backbone)
+            title = backbone.rpartition(":")[2]
         else:
             code, title = backbone, name_of(backbone)
         spec, module = own.adopt(code, title, size)

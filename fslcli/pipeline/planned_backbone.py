@@ -30,7 +30,8 @@ def planned_inputs(run: Run, flags: InputFlags, suite: Suite, preset: str | None
     dataset = Dataset.of(evaluated, flags.data, flags.download)
     dataset.require_exists()
     base = dataset if trained_on == evaluated else Dataset.of(trained_on, None, flags.download)
-    architecture, recipe = flags.backbone or suite.backbone or None, suite.recipe or None
+    architecture = flags.backbone or suite.backbone or None
+    recipe = suite.recipe or None
     chosen = with_flags(None, {"backbone.name": architecture, "recipe": recipe})
     settings = resolve_pretraining(base.name, preset or "paper", chosen)
 

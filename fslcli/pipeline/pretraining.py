@@ -133,7 +133,8 @@ def _train(
             training.load(latest if has_latest else first_phase)
             note(f"Resuming in epoch {training.epoch + 1}, after step {training.step}.")
         saved_at, earlier_seconds = time.monotonic(), training.seconds
-        total, done = training.images_before(training.epochs), training.images_seen
+        total = training.images_before(training.epochs)
+        done = training.images_seen
         with progress("Pretraining", total, "image", done, training.cost_of_first) as advance:
             for count in training.run(validation or (lambda encoder: {})):
                 training.seconds = earlier_seconds + time.monotonic() - started

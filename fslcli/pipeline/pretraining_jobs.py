@@ -28,12 +28,12 @@ def pretraining_jobs(
     images, checkpoint = cached_images(dataset.name), None
     try:
         backbone = pretrained_backbone(run.dry, dataset, settings)
-    except NO_IMAGES as lack:
-        images, shapes = images_job(run.workspace, dataset, settings.backbone, lack, notes)
+    except NO_IMAGES as missing:
+        images, shapes = images_job(run.workspace, dataset, settings.backbone, missing, notes)
         require_base(dataset, shapes)
-    except NotCached as lack:
-        shapes = stored_shapes(ImagesFile(lack.entry.inputs["images"]))
-        checkpoint = checkpoint_of(run, lack.entry)
+    except NotCached as missing:
+        shapes = stored_shapes(ImagesFile(missing.entry.inputs["images"]))
+        checkpoint = checkpoint_of(run, missing.entry)
     else:
         shapes = stored_shapes(run.workspace.input_of(backbone, "images", ImagesFile))
         return [images, Job("backbone", name, cached=True)], shapes

@@ -98,7 +98,8 @@ def decoded_batches(
 
 
 def _decode(image: Any, position: int, backbone: BackboneInfo) -> Query:
-    spec, path = backbone.spec, image if isinstance(image, str) else None
+    spec = backbone.spec
+    path = image if isinstance(image, str) else None
     name = f"The image at index {position}" if path is None else as_text(path)
     try:
         if isinstance(image, str | bytes):

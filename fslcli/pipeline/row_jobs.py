@@ -54,14 +54,17 @@ class RowSurvey:
     """Rows share teachers and middle layers, which only the first of them lists."""
 
     def jobs(self, cell: Cell) -> list[RowJob]:
-        name, jobs, scores = self.plan.row_name(self.inputs, cell), [], []
+        name = self.plan.row_name(self.inputs, cell)
+        jobs = []
+        scores = []
         for candidate in cell.candidates:
             config = self.plan.validation_config(self.inputs, cell, candidate)
             more_jobs, results = self._results(
                 f"{name}: try {assignments(candidate)}", config, None
             )
             jobs += more_jobs
-            scores += [float(results.accuracies().mean())] if results else []
+            if results:
+                scores.append(float(results.accuracies().mean()))
         if len(scores) < len(cell.candidates):  # The best is not known, so a middling one is timed.
             config = self.plan.config(self.inputs, cell, cell.candidates[len(cell.candidates) // 2])
             return jobs + self._missing_results(name, config, self.inputs.labels, 0)
@@ -75,8 +78,8 @@ class RowSurvey:
             return self._missing_results(name, config, labels, 0), None
         try:
             results = results_for(self.inputs.run.dry, self.features, config, labels)
-        except NotCached as lack:
-            done = 0 if self.inputs.run.force else self._episodes_done(lack.entry)
+        except NotCached as missing:
+            done = 0 if self.inputs.run.force else self._episodes_done(missing.entry)
             return self._missing_results(name, config, labels, done), None
         return [RowJob(Job("results", name, cached=True), config)], results
 
@@ -112,12 +115,10 @@ class RowSurvey:
             try:
                 Teachers.of(self.inputs.run.dry, self.features, config, labels).file()
                 return [RowJob(Job("labels", name, cached=True), teachers)]
-            except NotCached as lack:
-                done = self._episodes_done(lack.entry)
-        job, left = (
-            Job("labels", name, unit="episode", total=episode.count, done=done),
-            episode.count - done,
-        )
+            except NotCached as missing:
+                done = self._episodes_done(missing.entry)
+        job = Job("labels", name, unit="episode", total=episode.count, done=done)
+        left = episode.count - done
         trial = partial(self._time_episodes, self.features, teachers, left, fits_teachers=True)
         return [RowJob(job, teachers, TEACHERS_TITLE, trial if left else None)]
 
@@ -129,17 +130,15 @@ class RowSurvey:
             try:
                 with_middle_layers(run.dry, evaluated_split(source, config.settings))
                 return source, []
-            except NotCached as lack:
-                store = ChunkStore(run.workspace.scratch(lack.entry.series))
+            except NotCached as missing:
+                store = ChunkStore(run.workspace.scratch(missing.entry.series))
                 backbone = backbone_of(run.workspace, source)
                 source = StandIn(run, backbone, extracted_shapes(source, backbone.info.spec.side))
         if not self._is_first(f"middle layers of {split}"):
             return source, []
         total = len(source.shape(split))
-        done, title = (
-            store.count_saved(total) if store else 0,
-            f"Extracting {split} (middle layers)",
-        )
+        done = store.count_saved(total) if store else 0
+        title = f"Extracting {split} (middle layers)"
         job = Job("features", f"Middle layers of {split}", unit="image", total=total, done=done)
         trial = partial(_time_middle_layers, source, split, total - done)
         return source, [RowJob(job, config, title, trial)]

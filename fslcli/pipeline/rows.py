@@ -21,7 +21,8 @@ from fslcli.store.workspace import Workspace
 
 def outcome_of(workspace: Workspace, results: ResultsFile, label: str = "") -> Outcome:
     accuracies, info = results.accuracies(), results.info
-    accuracy, seconds = estimate(accuracies), float(results.read("seconds").mean())
+    accuracy = estimate(accuracies)
+    seconds = float(results.read("seconds").mean())
     is_varying = results.settings.get("episode.varying")
     row = Row(
         label=label,
@@ -55,10 +56,7 @@ def outside_data(info: FeaturesInfo | ResultsInfo) -> bool | None:
     """None if it is not known, as for a network that the user brought."""
     if not (backbone := info.backbone):
         return info.origin.outside_data if info.origin else None
-    is_own = backbone.recipe == CHECKPOINT_RECIPE or not (
-        backbone.dataset or backbone.recipe == "timm"
-    )
-    return None if is_own else backbone.outside_data
+    return None if backbone.recipe in (CHECKPOINT_RECIPE, "own") else backbone.outside_data
 
 
 def result_caveats(workspace: Workspace, results: ResultsFile) -> list[str]:

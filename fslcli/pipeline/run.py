@@ -56,7 +56,8 @@ class Run:
         for name in ("device", "precision"):
             if given.get(name, "auto") == "auto":
                 given[name] = os.environ.get(f"FSL_{name.upper()}") or "auto"
-        workspace, output = Workspace(given.pop("workspace", None)), given.pop("output", None)
+        workspace = Workspace(given.pop("workspace", None))
+        output = given.pop("output", None)
         run = cls(workspace, Path(output).absolute() if output else None, **given)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", run.device):
             raise unknown("device", run.device, ("auto", "cpu", "cuda", "cuda:N"))

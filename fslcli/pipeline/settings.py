@@ -132,7 +132,8 @@ def _earlier_choices(inputs: Inputs, name: str, method: Method, preset: str) -> 
     earlier = inputs.support and inputs.support.earlier
     if not earlier or earlier.file.info.method != name:
         return {}
-    stored, settings_class = earlier.file.settings, method.settings_class()
+    stored = earlier.file.settings
+    settings_class = method.settings_class()
     context = _context(inputs, stored["episode.way"], stored["episode.shot"], preset)
     defaults = values_of(build(settings_class, settings_class.defaults(context)))
     return {
@@ -160,17 +161,16 @@ def _resolve(
             f"A support set has its own classes and images, so {shape_keys[0]} does not apply. "
             "Leave it out."
         )
-    settings_class, inherited = method.settings_class(), inherited_settings(inputs, method)
+    settings_class = method.settings_class()
+    inherited = inherited_settings(inputs, method)
     chosen = _support_shape(inputs) | inherited | given
     episode = build(MethodSettings, episode_values(chosen)).episode
     context = _context(inputs, episode.way, episode.shot, preset)
     settings = build(settings_class, settings_class.defaults(context), chosen, owner=name)
 
     for key, value in values_of(settings).items():
-        is_fixed = (
-            key in inherited and key.startswith(("episode.", "teacher.")) and key != "episode.count"
-        )
-        if inputs.labels and is_fixed and value != inherited[key]:
+        is_fixed = key.startswith(("episode.", "teacher.")) and key != "episode.count"
+        if inputs.labels and is_fixed and value != inherited.get(key, value):
             raise UserError(
                 f"{inputs.labels.path} was made with {key} = {inherited[key]}, not {value}. "
                 "Give that setting to `fsl pseudolabel`, or start from the features."
@@ -197,11 +197,14 @@ def _support_shape(inputs: Inputs) -> dict[str, Any]:
 
 def _context(inputs: Inputs, way: int, shot: int, preset: str) -> Context:
     # A support folder's name says nothing about its images.
-    dataset, backbone = "" if inputs.is_support else inputs.dataset_name, inputs.backbone
+    dataset = "" if inputs.is_support else inputs.dataset_name
+    backbone = inputs.backbone
     if backbone:
         pretrained_on, size, fill = backbone.dataset, backbone.spec.size, backbone.fill
     elif inputs.source is None and dataset:  # --show-config, before there is a backbone.
-        pretrained_on, size, fill = dataset, published_input(dataset, s2m2=False)["size"], None
+        pretrained_on = dataset
+        size = published_input(dataset, s2m2=False)["size"]
+        fill = None
     else:
         pretrained_on, size, fill = "", DEFAULT_SIZE, None
     has_images = backbone is not None or inputs.source is None

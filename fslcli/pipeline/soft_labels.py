@@ -26,10 +26,8 @@ def soft_labels(workspace: Workspace, labels: LabelsFile, episode: int) -> SoftL
     from fslcli.engine import teacher
 
     labels.check_episode(episode)
-    base, names = (
-        workspace.input_of(labels, "features", FeaturesFile).split("base"),
-        labels.class_names,
-    )
+    base = workspace.input_of(labels, "features", FeaturesFile).split("base")
+    names = labels.class_names
     classes = [names[label] for label in labels.read_episode("episode_classes", episode)]
     probabilities, entropies = teacher.soft_labels(labels.read_teachers, episode, base.features)
     kept = np.unpackbits(labels.read("kept", episode), count=len(base.features)).astype(bool)
@@ -59,9 +57,7 @@ def write_soft_labels(workspace: Workspace, labels: LabelsFile, episode: int, pa
         file.write(csv_line(header))
         for row, origin in enumerate(zip(*origins.values(), strict=True)):
             probabilities = [round(value, 6) for value in soft.probabilities[row].tolist()]
-            best, entropy = (
-                int(soft.probabilities[row].argmax()),
-                round(float(soft.entropies[row]), 6),
-            )
+            best = int(soft.probabilities[row].argmax())
+            entropy = round(float(soft.entropies[row]), 6)
             summary = soft.classes[best], probabilities[best], entropy, int(soft.kept[row])
             file.write(csv_line([*origin, *summary, *probabilities]))

@@ -124,7 +124,8 @@ def starting_points(
     workspace: Workspace, dataset: Dataset | None, backbone: str | None, size: int | None = None
 ) -> list[BackboneFile | FeaturesFile]:
     """The workspace's backbones and imported features that fit --dataset and --backbone."""
-    backbone, features = _stored_name(backbone), workspace.files(FeaturesFile)
+    backbone = _stored_name(backbone)
+    features = workspace.files(FeaturesFile)
     found: list[BackboneFile | FeaturesFile] = []
     for stored in workspace.files(BackboneFile):
         if FROM_CLASSIFIER in stored.settings:  # Its name says nothing certain about its weights.
@@ -174,12 +175,16 @@ def made_from(files: Sequence[FileT], role: str, *sources: File) -> list[FileT]:
 
 def _is_called(file: SourceFile, name: str) -> bool:
     """Whether `name` is the backbone's architecture or title, or the file's name or key prefix."""
-    origin = file.info.origin if isinstance(file, FeaturesFile) else None
-    imported = ("imported", origin.name) if origin else ("imported",)
-    names = (file.backbone.spec.name, file.backbone.title) if file.backbone else imported
-    if file.backbone and is_own(file.backbone.spec.name):
-        names = (file.backbone.spec.name,)  # A function called resnet18 must not stand for timm's.
-    return name in (*names, file.path.name) or (len(name) >= 4 and file.key.startswith(name))
+    names = [file.path.name]
+    if backbone := file.backbone:
+        names.append(backbone.spec.name)
+        if not is_own(backbone.spec.name):  # A function called resnet18 must not stand for timm's.
+            names.append(backbone.title)
+    else:
+        names.append("imported")
+        if isinstance(file, FeaturesFile) and file.info.origin:
+            names.append(file.info.origin.name)
+    return name in names or (len(name) >= 4 and file.key.startswith(name))
 
 
 def _ancestor(workspace: Workspace, file: SourceFile, kind: str) -> SourceFile:
@@ -197,10 +202,8 @@ def _comes_from(workspace: Workspace, file: SourceFile, backbone_path: str) -> b
         return stated == source_identity(backbone_path)
     if not Path(backbone_path).is_file():
         return False
-    return (
-        _ancestor(workspace, file, "backbone").fingerprint
-        == BackboneFile(backbone_path).fingerprint
-    )
+    ancestor = _ancestor(workspace, file, "backbone")
+    return ancestor.fingerprint == BackboneFile(backbone_path).fingerprint
 
 
 def _last_in_pipeline(workspace: Workspace, files: list[SourceFile]) -> SourceFile:

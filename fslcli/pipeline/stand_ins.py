@@ -72,7 +72,8 @@ def extracted_shapes(file: FeaturesFile, side: int) -> Shapes:
 
 
 def _stored_shape(file: File, split: str, side: int) -> SplitShape:
-    names, sizes = file.read_names(f"{split}/classes"), np.bincount(file.read(f"{split}/labels"))
+    names = file.read_names(f"{split}/classes")
+    sizes = np.bincount(file.read(f"{split}/labels"))
     return SplitShape(dict(zip(names, sizes.tolist(), strict=True)), side)
 
 
@@ -164,5 +165,6 @@ class StandIn:
         dimension = sum(map(sum, groups)) or self.encoder.dimension
         affordable = MAX_FEATURE_VALUES // (dimension * len(self.shape(name).class_sizes))
         shape = self.shape(name).cut_to(max(least_class_size, affordable))
-        features, images = made_up_features(shape.labels, dimension), SplitImages(shape.images)
+        features = made_up_features(shape.labels, dimension)
+        images = SplitImages(shape.images)
         return Split(features, shape.labels, list(shape.class_sizes), images, groups=groups)

@@ -21,8 +21,6 @@ LINE_WIDTH = 80
 
 @dataclass(frozen=True)
 class SupportSet:
-    """What --support and --unlabeled name."""
-
     name: str
     photos: Photos
     pool: Photos | None

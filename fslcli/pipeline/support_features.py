@@ -99,14 +99,18 @@ class _FeatureSource:
 
     def sampled_pool_arrays(self, pool: Photos) -> Arrays:
         """The pool is sorted by hash, so its first images are a random sample."""
-        labelled, earlier = set(self.support.photos.hashes), self.support.earlier
+        labelled = set(self.support.photos.hashes)
+        earlier = self.support.earlier
         rows = [row for row, content in enumerate(pool.hashes) if content not in labelled]
-        sample, known = pool.select(rows[:MAX_POOL]), earlier.hashes if earlier else set()
+        sample = pool.select(rows[:MAX_POOL])
+        known = earlier.hashes if earlier else set()
         files = zip(sample.hashes, sample.paths, strict=True)
         missing = {content: path for content, path in files if content not in known}
         self.cache.add_missing(missing, "pool", skip_unreadable=True)
         known = known | self.cache.rows.keys()
-        sample = sample.select([row for row, it in enumerate(sample.hashes) if it in known])
+        sample = sample.select(
+            [row for row, content in enumerate(sample.hashes) if content in known]
+        )
         if not sample.hashes:
             if earlier:
                 return {}
@@ -126,7 +130,10 @@ class _FeatureSource:
                 continue
             arrays[name] = vectors = np.empty((len(photos.hashes), stop - start), np.float32)
             earlier.fill(vectors, name, photos.hashes)
-            if rows := [row for row, it in enumerate(photos.hashes) if it not in earlier.hashes]:
+            rows = [
+                row for row, content in enumerate(photos.hashes) if content not in earlier.hashes
+            ]
+            if rows:
                 new = self.cache.read([photos.hashes[row] for row in rows], slice(start, stop))
                 done = 0
                 for block in new.blocks:  # All of them can take a gigabyte.
@@ -143,7 +150,8 @@ def _support_images(
     def make(scratch: Path) -> Content:
         arrays: Arrays = {}
         for split, photos in support.splits.items():
-            store, total = ChunkStore(scratch / split), len(photos.paths)
+            store = ChunkStore(scratch / split)
+            total = len(photos.paths)
             _decode(store, photos.paths, backbone(), is_pool=split == "base")
             flags = list(store.array("readable", total).blocks)
             readable = np.flatnonzero(np.concatenate(flags))

@@ -11,8 +11,12 @@ from fslcli.runtime import distributed
 from fslcli.runtime.progress import clock_time, note, part_of
 from fslcli.store.kinds import FeaturesFile
 
-MIN_BACKBONE_EPISODES, MIN_OWN_EPISODES, MIN_IMAGES, MIN_OPERATIONS = 5, 200, 2000, 2**37
-"""A job is timed beforehand only from these sizes on, where the trial is a small part of it."""
+# A job is timed beforehand only from these sizes on, where the trial is a small part of it.
+MIN_BACKBONE_EPISODES = 5
+MIN_OWN_EPISODES = 200
+MIN_IMAGES = 2000
+MIN_OPERATIONS = 2**37
+
 SETTLING_SECONDS = 30.0
 """The trials are corrected by how they compare with the real run, once that is about this long."""
 
@@ -98,8 +102,9 @@ def _pending_jobs(plan: Plan, features: list[FeaturesFile]) -> list[_Pending]:
     for inputs, file in zip(plan.inputs, features, strict=True):
         survey = RowSurvey(plan, inputs, file)
         surveyed += [(file, survey.jobs(cell)) for cell in plan.cells]
-    to_do = [(row, file, job) for row, (file, jobs) in enumerate(surveyed) for job in jobs]
-    to_do = [(row, file, job) for row, file, job in to_do if job.trial]
+    to_do = [
+        (row, file, job) for row, (file, jobs) in enumerate(surveyed) for job in jobs if job.trial
+    ]
     pending, has_said_so = [], False
     for row, file, job in to_do:
         expected = None

@@ -22,7 +22,7 @@ def _context(item: Row | Difference, table: Comparison) -> str:
 
 
 def _name(row: Row) -> str:
-    return f"{row.label} (transductive)" if row.transductive else row.label
+    return row.with_inference(row.label)
 
 
 def _intervals(
@@ -55,7 +55,8 @@ def _intervals(
 
 def accuracies(table: Comparison) -> Figure:
     rows = table.rows
-    names, groups = [_name(row) for row in rows], [_context(row, table) for row in rows]
+    names = [_name(row) for row in rows]
+    groups = [_context(row, table) for row in rows]
     return _intervals(
         names,
         groups,
@@ -71,7 +72,8 @@ def differences(table: Comparison) -> Figure:
     names = [
         f"{_name(table.rows[pair.rows[0]])} vs {_name(table.rows[pair.rows[1]])}" for pair in pairs
     ]
-    groups, means = [_context(pair, table) for pair in pairs], [pair.difference for pair in pairs]
+    groups = [_context(pair, table) for pair in pairs]
+    means = [pair.difference for pair in pairs]
     figure = _intervals(
         names,
         groups,
@@ -114,7 +116,7 @@ def sweep(table: Comparison) -> Figure:
             for part in _context(row, table).split(", ")
             if not part.endswith(f"-{key.removeprefix('episode.')}")
         ]
-        method = f"{row.method} (transductive)" if row.transductive else row.method
+        method = row.with_inference(row.method)
         curves.setdefault(", ".join(filter(None, [method, *assignments, *context])), []).append(row)
 
     # Swept values are usually spaced by factors and include 0, so they stand at equal steps.
@@ -126,9 +128,9 @@ def sweep(table: Comparison) -> Figure:
             for row in rows
             if key in row.settings
         )
-        x, mean, half = np.array(
-            points or [(edge, rows[0].accuracy, rows[0].ci95 or 0) for edge in (0, len(values) - 1)]
-        ).T
+        # A method without this setting is a level line.
+        level = [(edge, rows[0].accuracy, rows[0].ci95 or 0) for edge in (0, len(values) - 1)]
+        x, mean, half = np.array(points or level).T
         axes.plot(x, mean, "o-" if points else "--", color=colour(index), label=label(name, 60))
         axes.fill_between(x, mean - half, mean + half, color=colour(index), alpha=0.15, linewidth=0)
     axes.set_xticks(range(len(values)), [f"{value:g}" for value in values])

@@ -50,6 +50,10 @@ class Row:
     best: bool = False
     """A t-test cannot tell it from the best row of the same data, shape and kind of inference."""
 
+    def with_inference(self, name: str) -> str:
+        """The row's method or label, marked if it is transductive."""
+        return f"{name} (transductive)" if self.transductive else name
+
     @property
     def queries(self) -> tuple[int, float]:
         """The queries a class, and their imbalance."""

@@ -3,7 +3,8 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from fslcli.report.text import COLUMNS, Grid, paragraphs
+from fslcli.report.grid import Grid
+from fslcli.report.text import COLUMNS, paragraphs
 
 
 def rough_duration(seconds: float) -> str:

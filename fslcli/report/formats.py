@@ -6,7 +6,7 @@ from dataclasses import asdict
 from fslcli.errors import UserError, unknown
 from fslcli.report import frames, paper, text
 from fslcli.report.comparison import Comparison, Row
-from fslcli.report.text import Grid
+from fslcli.report.grid import Grid
 
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html", "paths")
 SUFFIXES = {
@@ -29,7 +29,7 @@ COVERAGE = (
 )
 
 
-def _p(value: float | None) -> str:
+def _p_value(value: float | None) -> str:
     return "-" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
@@ -87,8 +87,8 @@ def grids(table: Comparison) -> list[Grid]:
                 "against": pair.baseline,
                 **{key: str(getattr(pair, key)) for key in ("dataset", "way", "shot", "episodes")},
                 "points": text.interval(pair.difference, pair.ci95, "+"),
-                "p": _p(pair.p),
-                "p (Holm)": _p(pair.p_holm),
+                "p": _p_value(pair.p),
+                "p (Holm)": _p_value(pair.p_holm),
             }
             for pair in table.differences
         ]
@@ -109,11 +109,12 @@ def _narrowed(grid: Grid) -> Grid:
     """A terminal has little room, so a column that says "no" throughout moves to the title."""
     title, kept = [grid.title], list(range(len(grid.headers)))
     for header, phrase in (("transductive", "inductive"), ("outside data", "no outside data")):
-        if header in grid.headers and {row[grid.headers.index(header)] for row in grid.rows} == {
-            "no"
-        }:
+        if header not in grid.headers:
+            continue
+        position = grid.headers.index(header)
+        if all(row[position] == "no" for row in grid.rows):
             title.append(phrase)
-            kept.remove(grid.headers.index(header))
+            kept.remove(position)
     headers, *rows = ([row[column] for column in kept] for row in (grid.headers, *grid.rows))
     return Grid(", ".join(filter(None, title)), headers, rows, grid.numeric)
 
@@ -136,14 +137,9 @@ def _csv(table: Comparison) -> str:
     for position, row in enumerate(table.rows):
         difference = next((pair for pair in table.differences if pair.rows[0] == position), None)
         values = asdict(row) | {"differs": " ".join(row.differs)}
-        lines.append(
-            text.csv_line(
-                [
-                    *map(values.get, columns),
-                    *(getattr(difference, name, None) for name in paired.values()),
-                ]
-            )
-        )
+        cells = [values[name] for name in columns]
+        cells += [getattr(difference, name, None) for name in paired.values()]
+        lines.append(text.csv_line(cells))
     return "".join(lines)
 
 
@@ -210,8 +206,6 @@ def render(table: Comparison, format: str, layout: str) -> str:
     if format == "html":
         return _html(table, layout)
     if layout == "paper" and format != "json":
-        writer = {"csv": paper.as_csv, "markdown": paper.as_markdown, "latex": paper.as_latex}[
-            format
-        ]
-        return writer(paper.paper_table(table))
+        writers = {"csv": paper.as_csv, "markdown": paper.as_markdown, "latex": paper.as_latex}
+        return writers[format](paper.paper_table(table))
     return {"json": _json, "csv": _csv, "markdown": _markdown, "latex": _latex}[format](table)

@@ -12,6 +12,7 @@ from fslcli.report.comparison import (
     Comparison,
     Row,
 )
+from fslcli.report.grid import Grid
 from fslcli.settings.episodes import VARYING
 
 METHOD_NAMES = {
@@ -100,9 +101,7 @@ def paper_table(comparison: Comparison) -> PaperTable:
     # Two results for one cell, such as runs of different lengths, get a line each.
     lines: dict[tuple[bool, tuple[str, ...], int], dict[tuple[str, str], Cell]] = {}
     for row in rows:
-        heads: tuple[str, ...] = (
-            (_title(row), row.backbone) if has_backbone_column else (_title(row),)
-        )
+        heads = (_title(row), row.backbone) if has_backbone_column else (_title(row),)
         repeat = 0
         while column_of(row) in lines.setdefault((row.transductive, heads, repeat), {}):
             repeat += 1
@@ -110,8 +109,8 @@ def paper_table(comparison: Comparison) -> PaperTable:
         lines[row.transductive, heads, repeat][column_of(row)] = Cell(accuracy, row.best)
     sections: dict[str, list[list[Cell]]] = {}
     inductive_title = "Inductive" if any(row.transductive for row in rows) else ""
-    for (is_transductive, heads, _), cells in sorted(lines.items(), key=lambda line: line[0][0]):
-        line = [*map(Cell, heads), *(cells.get(column, Cell("-")) for column in columns)]
+    for (is_transductive, names, _), cells in sorted(lines.items(), key=lambda line: line[0][0]):
+        line = [*map(Cell, names), *(cells.get(column, Cell("-")) for column in columns)]
         sections.setdefault("Transductive" if is_transductive else inductive_title, []).append(line)
 
     caption = _caption(comparison, {} if has_backbone_column else backbones)
@@ -159,12 +158,11 @@ def _title(row: Row) -> str:
 
 def _caption(comparison: Comparison, backbones: dict[str, set[str]]) -> str:
     rows = comparison.rows
-    splits, counts = {row.split for row in rows}, {row.episodes for row in rows}
-    classes = (
-        {"novel": " on novel classes", "val": " on validation classes"}[min(splits)]
-        if len(splits) == 1
-        else ""
-    )
+    splits = {row.split for row in rows}
+    counts = {row.episodes for row in rows}
+    classes = ""
+    if len(splits) == 1:
+        classes = " on novel classes" if "novel" in splits else " on validation classes"
     episodes = f"{min(counts):,}" if len(counts) == 1 else f"{min(counts):,} to {max(counts):,}"
     sentences = [f"{comparison.title}."] if comparison.title else []
     sentences.append(
@@ -174,11 +172,8 @@ def _caption(comparison: Comparison, backbones: dict[str, set[str]]) -> str:
     if len(names := set().union(*backbones.values())) == 1:
         sentences.append(f"Backbone: {min(names)}.")
     elif names:
-        sentences.append(
-            "Backbones: "
-            + "; ".join(f"{min(name)} for {data}" for data, name in backbones.items())
-            + "."
-        )
+        listing = "; ".join(f"{min(name)} for {data}" for data, name in backbones.items())
+        sentences.append(f"Backbones: {listing}.")
     if outside := sorted({_source(row) for row in rows if row.outside_data}):
         sentences.append(f"Pretrained on outside data: {', '.join(outside)}.")
     if unknown := {_source(row) for row in rows if row.outside_data is None}:
@@ -203,7 +198,8 @@ def _source(row: Row) -> str:
 def _episode_sentences(rows: list[Row]) -> list[str]:
     """What the column headers leave unsaid about the episodes."""
     fixed, sentences = [row for row in rows if row.way != VARYING], []
-    ways, queries = {row.way for row in fixed}, {row.queries[0] for row in fixed}
+    ways = {row.way for row in fixed}
+    queries = {row.queries[0] for row in fixed}
     imbalances = {row.queries[1] for row in fixed}
     shared = [f"{way} classes" for way in ways if len(ways) == 1]
     shared += [f"{count} queries a class" for count in queries if len(queries) == 1]
@@ -234,7 +230,7 @@ def as_terminal(table: PaperTable, width: int, colour: bool) -> str:
     for start in range(heads, len(table.headers), per_block):
         headers, *rows = (line[:heads] + line[start : start + per_block] for line in lines)
         blocks.append(
-            text.Grid("", headers, rows, frozenset(headers[heads:])).for_terminal(width, colour)
+            Grid("", headers, rows, frozenset(headers[heads:])).for_terminal(width, colour)
         )
     footer = [table.caption.replace("Bold marks", "A star marks"), *table.notes]
     return "\n".join([*blocks, text.paragraphs(footer, width)])

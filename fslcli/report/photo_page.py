@@ -21,7 +21,9 @@ from fslcli.report.text import printable
 from fslcli.runtime.threads import thread_map
 from fslcli.settings.images import Decoding
 
-THUMBNAIL_SIDE, JPEG_QUALITIES, MAX_THUMBNAIL_BYTES = 192, (75, 50, 30, 10), 10_000
+THUMBNAIL_SIDE = 192
+JPEG_QUALITIES = (75, 50, 30, 10)
+MAX_THUMBNAIL_BYTES = 10_000
 """The sections show 1,020 photos at most, which then take under 14 MB in base64."""
 MAX_LISTED_ERRORS = 100
 
@@ -40,7 +42,8 @@ class Matrix(NamedTuple):
 
 
 def photo_page(findings: Findings, decoding: Decoding | None) -> str:
-    sections, galleries = finding_sections(findings), class_sections(findings)
+    sections = finding_sections(findings)
+    galleries = class_sections(findings)
     shown = (card for part in (*sections.values(), *galleries.values()) for card in part.cards)
     paths = list(dict.fromkeys(card.prediction.path or "" for card in shown))
     encoded = thread_map(lambda path: _thumbnail(path, decoding), paths)

@@ -13,8 +13,13 @@ import numpy as np
 from fslcli.report import quality
 from fslcli.report.predictions import Prediction
 
-MAX_MISTAKES, MAX_REJECTED, MAX_SUSPECTS, MAX_STRANGERS, MAX_LEAST_SURE = 240, 120, 60, 60, 60
-MAX_BY_CLASS, MAX_CLASS_GALLERIES, MAX_TO_LABEL = 480, 120, 1000
+MAX_MISTAKES = 240
+MAX_REJECTED = 120
+MAX_SUSPECTS = MAX_STRANGERS = MAX_LEAST_SURE = 60
+MAX_BY_CLASS = 480
+"""The photos in all the galleries of classes together."""
+MAX_CLASS_GALLERIES = 120
+MAX_TO_LABEL = 1000
 FEWEST_LEAST_SURE, LEAST_SURE_SHARE = 12, 0.1
 
 
@@ -103,15 +108,18 @@ def _sureness(row: Prediction) -> float:
     return row.probability or 0.0
 
 
+def _guess(row: Prediction) -> str:
+    return f"{row.best_guess} {row.probability:.0%}"
+
+
 def _card(row: Prediction) -> Card:
     if row.best_guess is None:
         return Card(row, row.truth or "", "not tested")
     if row.rejected:
         return Card(row, row.truth or "none of these", f"rejected; nearest {row.best_guess}")
-    guess = f"{row.best_guess} {row.probability:.0%}"
     if row.truth is None or row.truth == row.label:
-        return Card(row, guess, "")
-    return Card(row, row.truth, f"taken for {guess}", is_wrong=True)
+        return Card(row, _guess(row), "")
+    return Card(row, row.truth, f"taken for {_guess(row)}", is_wrong=True)
 
 
 def _first(rows: Iterable[Prediction], key: Callable[[Prediction], float], most: int) -> list[Card]:
@@ -141,9 +149,7 @@ def _suspects(findings: Findings) -> Section:
         and (row.probability or 0) > quality.SUSPECT_OTHER
     ]
     cards = [
-        Card(
-            row, f"filed as {row.truth}", f"looks like {row.best_guess} {row.probability:.0%}", True
-        )
+        Card(row, f"filed as {row.truth}", f"looks like {_guess(row)}", is_wrong=True)
         for row in sorted(suspects, key=_sureness)[:MAX_SUSPECTS]
     ]
     duplicates = (findings.support_report or {}).get("duplicates", [])
@@ -191,7 +197,7 @@ def _least_sure(answered: list[Prediction]) -> Section:
 
 def _to_label(findings: Findings) -> Section:
     cards = [
-        Card(row, f"No. {rank}", f"perhaps {row.best_guess} {row.probability:.0%}")
+        Card(row, f"No. {rank}", f"perhaps {_guess(row)}")
         for rank, row in enumerate(findings.predictions[:MAX_TO_LABEL], 1)
     ]
     explanation = "Each is typical of a group of photos that the classifier is unsure of."

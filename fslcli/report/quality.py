@@ -52,7 +52,8 @@ def held_out_report(
     classes: Sequence[str], names: Sequence[str], labels: np.ndarray, probabilities: np.ndarray
 ) -> Report:
     """`names`, `labels` and `probabilities` [image, class] are those of the held-out images."""
-    predicted, own = probabilities.argmax(1), probabilities[np.arange(len(labels)), labels]
+    predicted = probabilities.argmax(1)
+    own = probabilities[np.arange(len(labels)), labels]
     is_suspect = (own < SUSPECT_OWN) & (probabilities.max(1) > SUSPECT_OTHER)
     suspects = [
         [names[row], classes[predicted[row]], float(probabilities[row].max())]

@@ -17,10 +17,8 @@ class Estimate:
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    from scipy.special import (  # scipy.stats has the same functions, and takes a second to import.
-        stdtr,
-        stdtrit,
-    )
+    # scipy.stats has the same functions, and takes a second to import.
+    from scipy.special import stdtr, stdtrit
 
     count, mean = len(values), float(values.mean())
     if count < 2:
@@ -43,14 +41,12 @@ def unpaired_p(one: np.ndarray, other: np.ndarray) -> float | None:
 
 def wilson(right: float, count: float) -> tuple[float, float]:
     """Wilson's 95% interval in percent. Unlike Student's, it holds up when all are right."""
-    squared = NormalDist().inv_cdf(0.975) ** 2
-    centre, half = (
-        right + squared / 2,
-        (squared * (right * (count - right) / count + squared / 4)) ** 0.5,
-    )
-    return max(0.0, 100 * (centre - half) / (count + squared)), min(
-        100.0, 100 * (centre + half) / (count + squared)
-    )
+    z_squared = NormalDist().inv_cdf(0.975) ** 2
+    centre = right + z_squared / 2
+    half = (z_squared * (right * (count - right) / count + z_squared / 4)) ** 0.5
+    low = 100 * (centre - half) / (count + z_squared)
+    high = 100 * (centre + half) / (count + z_squared)
+    return max(0.0, low), min(100.0, high)
 
 
 def balanced_accuracy(

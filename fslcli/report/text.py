@@ -1,10 +1,9 @@
-"""Escaping users' text for terminals, LaTeX, Markdown and spreadsheets."""
+"""Users' text and numbers, made safe and readable for terminals, LaTeX, Markdown and CSV."""
 
 import csv
 import re
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass
 from io import StringIO
 from typing import Any
 
@@ -15,16 +14,11 @@ _LATEX = {
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "±": r"$\pm$",
-} | {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
     **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "[": "{[}",
-        "]": "{]}",
-        "*": "{*}",
-    },
+    **{character: f"{{{character}}}" for character in "[]*"},
 }
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
@@ -93,45 +87,3 @@ def size(count: float) -> str:
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"
     return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.0f} kB"
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A table whose cells are already formatted."""
-
-    title: str
-    headers: list[str]
-    rows: list[list[str]]
-    numeric: frozenset[str] = frozenset()
-    """The headers of the columns that align right."""
-
-    def for_terminal(self, width: int = COLUMNS, colour: bool = False) -> str:
-        from rich import box
-        from rich.console import Console
-        from rich.table import Table
-        from rich.text import Text
-
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for header in self.headers:
-            numeric = header in self.numeric
-            table.add_column(
-                Text(printable(header)),
-                justify="right" if numeric else "left",
-                overflow="fold",
-                no_wrap=numeric,
-            )
-        for row in self.rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        buffer = StringIO()
-        # Text folds to fit. Numbers must not be cut, so they may make the table wider than asked.
-        least = sum(
-            1 + (max(map(len, column)) if column[0] in self.numeric else 6)
-            for column in zip(self.headers, *self.rows, strict=True)
-        )
-        console = Console(
-            file=buffer, width=max(width, least + len(self.headers)), force_terminal=colour
-        )
-        if self.title:
-            console.print(Text(printable(self.title), style="bold"))
-        console.print(table)
-        return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())

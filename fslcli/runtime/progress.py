@@ -90,7 +90,8 @@ class _Bar:
             TextColumn("{task.fields[summary]}", markup=False),
             console=console,
         )
-        self.task, self.overall = self.progress.add_task(title, total=total, summary=""), ""
+        self.task = self.progress.add_task(title, total=total, summary="")
+        self.overall = ""
 
         def lines() -> Group:
             return Group(self.progress, *([Text(self.overall)] if self.overall else []))
@@ -126,7 +127,8 @@ def progress(
     def seconds_left() -> float | None:
         if not total or position <= done:
             return None
-        remaining, spent = effort(total) - effort(position), effort(position) - effort(done)
+        remaining = effort(total) - effort(position)
+        spent = effort(position) - effort(done)
         return (time.monotonic() - start) * remaining / spent
 
     def overall() -> str:

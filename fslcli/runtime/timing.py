@@ -61,7 +61,9 @@ def seconds_for_size(work: Callable[[int], object], size: int, first: int = 1) -
             break
         is_mostly_fixed = seconds < min(1.25 * smaller_seconds, MAX_TRIAL_SECONDS / 2)
         growth = 8 if is_mostly_fixed else 4 if seconds < TRIAL_SECONDS / 2 else 2
-        smaller, smaller_seconds, tried = tried, seconds, min(size, growth * tried)
+        smaller = tried
+        smaller_seconds = seconds
+        tried = min(size, growth * tried)
     if seconds < MAX_TRIAL_SECONDS / 2:  # The first call of a size also pays for fresh memory.
         seconds = seconds_per_call(partial(work, tried), warm_up=0, max_calls=4)
     # Noise in two timings must not make an item free, or dearer than its share of the whole.

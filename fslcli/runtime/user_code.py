@@ -112,7 +112,8 @@ def code_hash(code: Any) -> str:
     import joblib
 
     definition = code if inspect.isclass(code) or inspect.isfunction(code) else type(code)
-    module, parts = sys.modules.get(definition.__module__), [definition.__qualname__]
+    module = sys.modules.get(definition.__module__)
+    parts = [definition.__qualname__]
     if is_local(definition):
         parts.append(StableHasher().hash(code))
     elif definition is not code:

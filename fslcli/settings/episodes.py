@@ -8,7 +8,8 @@ from fslcli.settings.base import Overrides, Settings, setting
 
 MAX_WAYS, MAX_SHOTS = 1000, 10_000
 OMITTED_WHEN_OFF = ("episode.varying", "episode.oversample")
-"""Files and cache keys hold these settings only when they are on, so earlier files stay valid."""
+"""Files and cache keys hold these settings only when they are on, so that a file keeps the key
+that release 1.0.0 gave it."""
 VARYING = "varying"
 """What tables show for the ways and shots of such episodes."""
 PADDING = -1

@@ -171,7 +171,8 @@ def _tune(
     for candidate in cell.candidates:
         results = results_for(inputs.run, features, plan.validation_config(inputs, cell, candidate))
         scores.append(float(results.accuracies().mean()))
-    best, episode = cell.best(scores), plan.config(inputs, cell).settings.episode
+    best = cell.best(scores)
+    episode = plan.config(inputs, cell).settings.episode
     notes.append(
         f"{cell.method.name}, {episode.shape}: {assignments(best)} was "
         f"the best of {len(scores)} on the validation classes ({max(scores):.2f}%; the worst "

@@ -50,7 +50,9 @@ def import_file(
     follow. `backbone` is a checkpoint's architecture, or the network behind predictions. `name` is
     what tables show. With `concat`, `file` is several of fsl's features files, which are joined.
     """
-    run, overrides, paths = Run.of(**options), flatten(settings), list(map(Path, as_list(file)))
+    run = Run.of(**options)
+    overrides = flatten(settings)
+    paths = list(map(Path, as_list(file)))
     if name is not None and not (name := as_text(name).strip()):
         raise UserError("--name is empty. Give the name that tables should show.")
     split_flags = {"base": base, "val": val, "novel": novel}

@@ -113,10 +113,9 @@ def _file_details(file: File, space: Workspace) -> Iterator[str]:
     if isinstance(file, ResultsFile):
         row = outcome_of(space, file).row
         interval = "" if row.ci95 is None else f" ± {row.ci95:.2f}"
-        kind = " (transductive)" if row.transductive else ""
         yield (
-            f"{row.method}{kind} on {row.dataset}: {row.accuracy:.2f}{interval}% over "
-            f"{row.episodes:,} episodes"
+            f"{row.with_inference(row.method)} on {row.dataset}: {row.accuracy:.2f}{interval}% "
+            f"over {row.episodes:,} episodes"
         )
     if isinstance(file, ClassifierFile) and file.intact:
         yield "Classes, with their support images:"

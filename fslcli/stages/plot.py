@@ -52,9 +52,8 @@ def plot(
     opened = opened or _from_workspace(run, kind)
     kind = kind or _default_kind(run, opened)
     draw, file_kinds, takes_several = PLOTS[kind]
-    if any(file.kind not in file_kinds for file in opened) or (
-        len(opened) > 1 and not takes_several
-    ):
+    are_too_many = len(opened) > 1 and not takes_several
+    if are_too_many or any(file.kind not in file_kinds for file in opened):
         count, plural = ("", "s") if takes_several else ("one ", "")
         raise UserError(
             f"A {kind} plot takes {count}{' or '.join(file_kinds)} file{plural}. Name what to draw."
@@ -96,15 +95,15 @@ def _compare(run: Run, files: list[ResultsFile]) -> Comparison:
 
 
 def _training(run: Run, files: list[BackboneFile], episode: int) -> Figure:
-    names, curves = [f"{file.info.recipe}, {file.info.title}" for file in files], {}
+    names = [f"{file.info.recipe}, {file.info.title}" for file in files]
+    curves = {}
     for name, file in zip(names, files, strict=True):
         if "curve/loss" not in file.shapes:
             raise UserError(
                 f"{file.path} was not trained by `fsl pretrain`, so it has no training curve."
             )
-        curves[f"{name} {file.key[:6]}" if names.count(name) > 1 else name] = file.read_group(
-            "curve"
-        )
+        title = f"{name} {file.key[:6]}" if names.count(name) > 1 else name
+        curves[title] = file.read_group("curve")
     return charts.training(curves)
 
 
@@ -116,7 +115,7 @@ def _confusion(run: Run, files: list[ResultsFile | ClassifierFile], episode: int
     else:
         row = outcome_of(run.workspace, file).row
         truth, predicted = file.read("truth"), file.read("predicted")
-        method = f"{row.method} (transductive)" if row.transductive else row.method
+        method = row.with_inference(row.method)
         title = f"{method} on {row.dataset}, {row.way}-way {row.shot}-shot"
     was_tested = predicted >= 0
     if not was_tested.any():
@@ -138,7 +137,8 @@ def _wording(labels: LabelsFile) -> episode_plots.Wording:
 
 
 def _entropy(run: Run, files: list[LabelsFile], episode: int) -> Figure:
-    soft, settings = soft_labels(run.workspace, files[0], episode), files[0].settings
+    soft = soft_labels(run.workspace, files[0], episode)
+    settings = files[0].settings
     threshold = settings["filter.threshold"] if settings["filter.enabled"] else None
     return episode_plots.entropy(
         soft.entropies, soft.kept, threshold, len(soft.classes), _wording(files[0])
@@ -150,10 +150,8 @@ def _neighbours(run: Run, files: list[LabelsFile], episode: int) -> Figure:
     [labels] = files
     soft = soft_labels(run.workspace, labels, episode)
     split = soft.base.file.split(labels.settings["episode.split"])
-    support, classes = (
-        labels.read_episode("support", episode),
-        labels.read_episode("episode_classes", episode)[:MAX_CLASSES],
-    )
+    support = labels.read_episode("support", episode)
+    classes = labels.read_episode("episode_classes", episode)[:MAX_CLASSES]
     examples = support[(split.labels[support] == classes[:, None]).argmax(1)]
     chosen = []
     for position in range(len(classes)):
@@ -182,11 +180,10 @@ def _tsne(run: Run, files: list[ResultsFile], episode: int) -> Figure:
     [results] = files
     results.check_episode(episode)
     features = run.workspace.input_of(results, "features", FeaturesFile)
-    split, name = features.split(results.settings["episode.split"]), results.info.method
-    support, query = (
-        results.read_episode("support", episode),
-        results.read_episode("query", episode),
-    )
+    split = features.split(results.settings["episode.split"])
+    name = results.info.method
+    support = results.read_episode("support", episode)
+    query = results.read_episode("query", episode)
     if name in METHODS and METHODS[name].fine_tunes:
         from fslcli.engine.projection import before_and_after
 
@@ -210,7 +207,8 @@ def _classes(run: Run, files: list[ImagesFile | FeaturesFile], episode: int) -> 
     """Some classes of the last split: their images, or their features."""
     [file] = files
     split = next(split for split in ("novel", "val", "base") if f"{split}/labels" in file.shapes)
-    labels, names = file.read(f"{split}/labels"), file.read_names(f"{split}/classes")[:MAX_CLASSES]
+    labels = file.read(f"{split}/labels")
+    names = file.read_names(f"{split}/classes")[:MAX_CLASSES]
     members = [np.flatnonzero(labels == label) for label in range(len(names))]
     if isinstance(file, ImagesFile):
         grid = np.array([np.resize(rows, IMAGES_PER_CLASS) for rows in members])

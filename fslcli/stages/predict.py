@@ -137,7 +137,8 @@ class _Job:
     """One command. Each of the `groups` of images is answered before the next is asked for."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.file = request, ClassifierFile(request.classifier)
+        self.request = request
+        self.file = ClassifierFile(request.classifier)
         self.format = format_for(request.output, request.format)
         self.decision = Decision.of(self.file, request.top_k, request.reject, request.threshold)
         self.columns = build(TableSettings, request.settings, owner="predict")
@@ -175,7 +176,8 @@ class _Job:
 
     def written(self, groups: Iterable[Images]) -> Iterator[Prediction]:
         """Write each line as it comes, or the page at the end. -o needs some classified image."""
-        classes, tally = self.classifier.classes, Tally(self.classifier.classes)
+        classes = self.classifier.classes
+        tally = Tally(self.classifier.classes)
         lines = PredictionLines(
             self.format, classes, self.decision.top_k, self.rejects, self.request.evaluate
         )

@@ -83,7 +83,8 @@ def get_or_make(
 def _make_and_store(workspace: Workspace, entry: Entry[FileT], make: Make, force: bool) -> Path:
     scratch = workspace.scratch(entry.series)
     scratch.mkdir(parents=True, exist_ok=True)
-    interrupted_seconds, surplus = open_timesheet(scratch), _surplus_share(scratch, entry)
+    interrupted_seconds = open_timesheet(scratch)
+    surplus = _surplus_share(scratch, entry)
     seconds = (1 - surplus) * interrupted_seconds
     if not force:
         seconds += _adopted_seconds(workspace, entry)
@@ -102,7 +103,8 @@ def _make_and_store(workspace: Workspace, entry: Entry[FileT], make: Make, force
 
 def _surplus_share(scratch: Path, entry: Entry[FileT]) -> float:
     """The share of the episodes saved in `scratch` that come after the entry's last one."""
-    store, count = ChunkStore(scratch), entry.settings.get("episode.count")
+    store = ChunkStore(scratch)
+    count = entry.settings.get("episode.count")
     if count is None or store.end <= count:
         return 0.0
     return 1 - store.count_saved(count) / store.count_saved(store.end)

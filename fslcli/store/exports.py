@@ -55,12 +55,15 @@ def write_onnx(source: BackboneFile | ClassifierFile, path: Path, quantize: bool
     from fslcli.models.resizing import ToSquare
     from fslcli.runtime.device import choose_runtime
 
-    runtime, spec = choose_runtime("cpu", "float32"), source.backbone.spec
+    runtime = choose_runtime("cpu", "float32")
+    spec = source.backbone.spec
     network: nn.Module
     if isinstance(source, ClassifierFile):
-        network, outputs = source.load(runtime), ["probabilities", "familiarity"]
+        network = source.load(runtime)
+        outputs = ["probabilities", "familiarity"]
     else:
-        network, outputs = MultiLayerFeatures(source.load_encoder(runtime), False), ["features"]
+        network = MultiLayerFeatures(source.load_encoder(runtime), False)
+        outputs = ["features"]
     module = torch.nn.Sequential(ToSquare(spec.side, spec.fit), network)
     example = torch.zeros(2, spec.side + 7, spec.side + 9, 3, dtype=torch.uint8)
     model = trace_any_size(module, example, outputs)

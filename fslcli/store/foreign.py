@@ -55,7 +55,8 @@ def read_features(
     source: ForeignFile, label_file: ForeignFile | None, default_labels: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """float32 features [n, d], labels from 0, and the file's own labels as class names."""
-    path, labels_path = source.path, label_file.path if label_file else None
+    path = source.path
+    labels_path = label_file.path if label_file else None
     check_data_file(path)
     try:
         features, labels = _read_hdf5(path) if h5py.is_hdf5(path) else _unpack(source.content)

@@ -167,10 +167,13 @@ class FeaturesFile(TypedFile[FeaturesInfo]):
     def splits(self) -> list[str]:
         return [split for split in SPLITS if f"{split}/features" in self.shapes]
 
-    def split(self, name: str, remedy: str = "") -> "FeatureSplit":
+    def require_split(self, name: str, remedy: str = "") -> None:
         """`remedy` ends the message if the file has no such split."""
         if name not in self.splits:
             raise UserError(f"{self.path} has no {name} split. {remedy}".strip())
+
+    def split(self, name: str, remedy: str = "") -> "FeatureSplit":
+        self.require_split(name, remedy)
         return FeatureSplit(self, name)
 
 

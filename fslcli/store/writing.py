@@ -88,7 +88,8 @@ def write(path: Path, kind: str, content: Content, **attributes: str | Mapping[s
 
 def _write_array(root: h5py.File, name: str, array: np.ndarray | Blocks | list[str]) -> None:
     if isinstance(array, Blocks):
-        target, start = root.create_dataset(name, array.shape, array.dtype), 0
+        target = root.create_dataset(name, array.shape, array.dtype)
+        start = 0
         for block in array.blocks:
             target[start : start + len(block)] = block
             start += len(block)
