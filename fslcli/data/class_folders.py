@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from fslcli.data.folders import Folders, Parts, as_text, counted
+from fslcli.data.folders import Folders, Parts, as_text
 from fslcli.data.split_names import parse_split, separate_prefixes
-from fslcli.errors import UserError, short_list
+from fslcli.errors import UserError, counted, short_list
 
 MAX_OTHER_FOLDERS = 3
 """Beside more folders than this, a lone train/ with folders inside is one class among many."""
@@ -135,7 +135,8 @@ def _take_out_splits(folders: Folders, depth: int, notes: list[str]) -> list[Cla
             after = after[1:]  # Unpacking an archive often gives train/train/.
         name = parts[:depth] + after
         if names_classes:
-            name, part = (*name, rest), {"base": "train", "novel": "test"}.get(split, split)
+            name = (*name, rest)
+            part = {"base": "train", "novel": "test"}.get(split, split)
         elif not after and (has_classes_below or len({key[:depth] for key in below}) == 1):
             name = ()
         found.append(ClassFolder(name, paths, split, part))

@@ -8,6 +8,8 @@ solved greedily. Its constants were chosen on the development photo sets.
 
 import numpy as np
 
+from fslcli.data.vectors import l2_normalize
+
 MAX_COMPARED = 3000
 """Images are compared in pairs, so a larger pool is sampled."""
 MIN_POOL_PER_CHOICE = 4
@@ -34,21 +36,26 @@ def choose(
     if not len(features):
         return []
     # What all of a pool's images share says nothing about their classes.
-    directions = _l2_normalize(features)
+    directions = l2_normalize(features.astype(np.float32))
     centre = directions.mean(0)
-    directions = _l2_normalize(directions - centre)
-    labelled = _l2_normalize(_l2_normalize(labelled) - centre)
-    belonging, doubt = _belonging(headroom), np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT
+    directions = l2_normalize(directions - centre)
+    labelled = l2_normalize(l2_normalize(labelled.astype(np.float32)) - centre)
+    belonging = _belonging(headroom)
+    doubt = np.square(1 - margin.astype(np.float64)) + MIN_WEIGHT
     weights = belonging * doubt
     # Of two images that stand for a group about as well, the less sure one is chosen.
     preferences = belonging * doubt**0.25
-    random, remaining = np.random.default_rng(0), np.arange(len(features))
+    random = np.random.default_rng(0)
+    remaining = np.arange(len(features))
     chosen: list[int] = []
     while len(chosen) < count and len(remaining):
-        wanted, sample, sample_weights = count - len(chosen), remaining, weights[remaining]
+        wanted = count - len(chosen)
+        sample = remaining
+        sample_weights = weights[remaining]
         if len(remaining) > MAX_COMPARED:
             rows, sample_weights = _priority_sample(sample_weights, random)
-            wanted, sample = min(wanted, MAX_COMPARED // MIN_POOL_PER_CHOICE), remaining[rows]
+            wanted = min(wanted, MAX_COMPARED // MIN_POOL_PER_CHOICE)
+            sample = remaining[rows]
         known = np.concatenate([labelled, directions[chosen]])
         picks = _cover(directions[sample], sample_weights, preferences[sample], known, wanted)
         chosen += sample[picks].tolist()
@@ -63,11 +70,6 @@ def _belonging(headroom: np.ndarray) -> np.ndarray:
     """
     headroom = headroom.clip(max=2)  # Cosines differ by no more, but a threshold may be -inf.
     return (headroom / max(np.median(headroom), 1e-12)).clip(MIN_WEIGHT, 1)
-
-
-def _l2_normalize(features: np.ndarray) -> np.ndarray:
-    features = features.astype(np.float32)
-    return features / np.linalg.norm(features, axis=1, keepdims=True).clip(min=1e-12)
 
 
 def _priority_sample(

@@ -12,12 +12,12 @@ from fslcli.data.tables import Row, read_columns
 from fslcli.errors import UserError, short_list
 from fslcli.methods import METHODS
 from fslcli.pipeline.episode_export import split_of
-from fslcli.pipeline.features import SPLIT_CAVEAT
+from fslcli.pipeline.features import data_caveats
 from fslcli.pipeline.run import Run
 from fslcli.report.comparison import UNKNOWN_BACKBONE
 from fslcli.report.text import spreadsheet_text
 from fslcli.settings.base import values_of
-from fslcli.settings.episodes import PADDING
+from fslcli.settings.episodes import PADDING, episode_values
 from fslcli.settings.imports import PredictionImportSettings
 from fslcli.store.info import Origin, ResultsInfo
 from fslcli.store.kinds import FeatureSplit, ResultsFile
@@ -53,7 +53,7 @@ def imported_predictions(
         complete=like.info.complete,
         views=1,
         episodes=like.info.episodes,
-        caveats=[caveat for caveat in like.info.caveats or [] if caveat == SPLIT_CAVEAT],
+        caveats=data_caveats(like.info.caveats),
         origin=Origin(name=backbone or UNKNOWN_BACKBONE, outside_data=settings.has_outside_data),
     )
 
@@ -65,9 +65,9 @@ def imported_predictions(
 
     # The hash is a setting too, so that a table tells two versions under one name apart.
     content = hashlib.sha256(predicted.tobytes()).hexdigest()
-    values = {key: value for key, value in like.settings.items() if key.startswith("episode.")}
-    values |= values_of(settings) | {"predictions": content[:8]}
-    label, extra = f"{info.dataset}-{name}-imported", [content, info.model_dump(mode="json")]
+    values = episode_values(like.settings) | values_of(settings) | {"predictions": content[:8]}
+    label = f"{info.dataset}-{name}-imported"
+    extra = [content, info.model_dump(mode="json")]
     entry = run.entry(ResultsFile, label, values, {"features": split.file}, extra)
     return run.get_or_make(entry, make)
 
@@ -96,7 +96,8 @@ class _AnswerSheet:
 
     def __init__(self, like: ResultsFile, split: FeatureSplit) -> None:
         self.support, self.query = like.read("support"), like.read("query")
-        self.split, self.labels_by_spelling = split, _spellings(split.class_names)
+        self.split = split
+        self.labels_by_spelling = _spellings(split.class_names)
         self.predicted = np.full_like(self.query, PADDING)
         self.lines = np.zeros(self.query.shape, np.int64)
         """The line that named each query, or 0."""
@@ -138,7 +139,8 @@ class _AnswerSheet:
         return None if number is None else self.labels_by_spelling.get(str(number))
 
     def missing(self) -> list[str]:
-        is_missing, is_absent = (self.lines == 0) & (self.query != PADDING), ~self.lines.any(1)
+        is_missing = (self.lines == 0) & (self.query != PADDING)
+        is_absent = ~self.lines.any(1)
         problems = []
         if is_absent.any():
             problems.append(f"no line has the episodes {short_list(np.flatnonzero(is_absent))}.")

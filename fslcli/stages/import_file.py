@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from fslcli.data.folders import as_text
+from fslcli.data.tables import is_table_name
 from fslcli.errors import UserError
 from fslcli.pipeline.concatenation import concatenated_features
 from fslcli.pipeline.images import Dataset
@@ -21,7 +22,6 @@ from fslcli.store.foreign_checkpoints import holds_features
 from fslcli.store.info import Origin
 from fslcli.store.kinds import FeaturesFile, ResultsFile, open_file
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 UNNAMED_DATASET = "imported"
 
@@ -50,7 +50,9 @@ def import_file(
     follow. `backbone` is a checkpoint's architecture, or the network behind predictions. `name` is
     what tables show. With `concat`, `file` is several of fsl's features files, which are joined.
     """
-    run, overrides, paths = Run.of(**options), flatten(settings), list(map(Path, as_list(file)))
+    run = Run.of(**options)
+    overrides = flatten(settings)
+    paths = list(map(Path, as_list(file)))
     if name is not None and not (name := as_text(name).strip()):
         raise UserError("--name is empty. Give the name that tables should show.")
     split_flags = {"base": base, "val": val, "novel": novel}
@@ -98,7 +100,7 @@ def _by_split(*paths: PathLike | None) -> dict[str, ForeignFile]:
 def _is_table(path: Path) -> bool:
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         raise UserError(f"{path} is a workbook. Save its sheet as 'CSV UTF-8', and import that.")
-    return path.suffix.lower() in TABLE_SUFFIXES
+    return is_table_name(path)
 
 
 def _is_checkpoint(run: Run, checkpoint: CheckpointImport) -> bool:

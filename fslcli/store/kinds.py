@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from fslcli.errors import UserError
 from fslcli.settings.backbones import members_of, text_member
 from fslcli.settings.episodes import OMITTED_WHEN_OFF, PADDING, EpisodeSettings
-from fslcli.settings.images import SPLITS
+from fslcli.settings.images import SPLITS, BackboneSpec
 from fslcli.store.file import File
 from fslcli.store.hdf5 import in_blocks
 from fslcli.store.info import (
@@ -113,6 +113,11 @@ class BackboneFile(TypedFile[BackboneInfo]):
         """The classes that it was trained on. Only `fsl pretrain` records them."""
         return super().class_names if "classes" in self.shapes else []
 
+    @property
+    def stored_spec(self) -> BackboneSpec:
+        """The spec in the file, whatever `prepared_as` has put in its place."""
+        return BackboneInfo.model_validate(self.about).spec
+
     def prepared_as(self, info: BackboneInfo) -> "BackboneFile":
         """The same weights, for images that are prepared as `info` says."""
         prepared = copy.copy(self)
@@ -162,10 +167,13 @@ class FeaturesFile(TypedFile[FeaturesInfo]):
     def splits(self) -> list[str]:
         return [split for split in SPLITS if f"{split}/features" in self.shapes]
 
-    def split(self, name: str, remedy: str = "") -> "FeatureSplit":
+    def require_split(self, name: str, remedy: str = "") -> None:
         """`remedy` ends the message if the file has no such split."""
         if name not in self.splits:
             raise UserError(f"{self.path} has no {name} split. {remedy}".strip())
+
+    def split(self, name: str, remedy: str = "") -> "FeatureSplit":
+        self.require_split(name, remedy)
         return FeatureSplit(self, name)
 
 
