@@ -7,11 +7,15 @@ from torch import Tensor
 
 from fslcli.engine.samples import Samples
 from fslcli.solvers.logistic import logistic_regression
+from fslcli.solvers.products import matmul
+
+
+def inverse_norms(features: Tensor) -> Tensor:
+    return features.norm(dim=-1, keepdim=True).clamp(min=1e-12).reciprocal()
 
 
 def l2_normalize(features: Tensor) -> Tensor:
-    # Multiplying by the reciprocal is quicker than dividing.
-    return features * features.norm(dim=-1, keepdim=True).clamp(min=1e-12).reciprocal()
+    return features * inverse_norms(features)  # This is quicker than dividing.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +32,7 @@ class Transform:
         if self.centre is not None:
             features = features - self.centre
         if self.power != 1:
-            features = features.abs().pow(self.power) * features.sign()
+            features = features.abs().pow(self.power).copysign(features)
         if self.blocks:
             blocks = features.split(self.blocks, dim=-1)
             return torch.cat([l2_normalize(block) for block in blocks], dim=-1)
@@ -67,7 +71,12 @@ class LinearHead:
     def _logits(self, transformed: Tensor, episodes: slice) -> Tensor:
         if self.hidden is not None:
             transformed = l2_normalize((transformed @ self.hidden[episodes].mT).relu())
-        return (transformed @ self.weight[episodes].mT).add_(self.bias[episodes, None])
+        return matmul(transformed, self.weight[episodes].mT).add_(self.bias[episodes, None])
+
+
+def nearest_mean_head(means: Tensor, transform: Transform) -> LinearHead:
+    """Its logits are -|z - m|^2 / 2, without the term that all classes share."""
+    return LinearHead(means, -means.norm(dim=2).square() / 2, transform)
 
 
 def fit_logistic(

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fslcli.engine.split import Split
@@ -68,7 +69,10 @@ class Samples:
 
 def _gather(features: Tensor, rows: np.ndarray) -> Tensor:
     flat_rows = torch.as_tensor(rows.ravel(), device=features.device)
-    return features.index_select(0, flat_rows).view(*rows.shape, -1)
+    if features.is_cuda:
+        return features.index_select(0, flat_rows).view(*rows.shape, -1)
+    # These are bags of one row. Unlike index_select, this kernel fetches the next rows in advance.
+    return F.embedding_bag(flat_rows[:, None], features, mode="sum").view(*rows.shape, -1)
 
 
 class Predictor(Protocol):

@@ -10,6 +10,7 @@ from fslcli.engine.head import Transform, l2_normalize
 from fslcli.engine.samples import Samples
 from fslcli.engine.task import Task
 from fslcli.settings.baselines import BdcspnSettings
+from fslcli.solvers.products import class_sums, matmul
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Rectified:
 
     def products(self, vectors: Tensor) -> Tensor:
         """v . (q + s) for `vectors` [episode, class, feature], as [episode, class, query]."""
-        return (vectors @ self.query.mT).add_((vectors * self.shift).sum(2, keepdim=True))
+        return matmul(vectors, self.query.mT).add_((vectors * self.shift).sum(2, keepdim=True))
 
 
 @dataclass(frozen=True)
@@ -73,15 +74,17 @@ def rectify(task: Task, support: Tensor, query: Tensor) -> Rectified:
     directions = l2_normalize(task.class_means(support))
     # One pass gives the shifted queries' products with the directions and with the shift itself.
     vectors = torch.cat([directions, shift], dim=1)
-    plain, offsets = vectors @ query.mT, (vectors * shift).sum(2, keepdim=True)
+    plain, offsets = matmul(vectors, query.mT), (vectors * shift).sum(2, keepdim=True)
     squared_norms = query.norm(dim=2).square_()[:, None]
     shifted_norms = (squared_norms + 2 * plain[:, -1:] + offsets[:, -1:]).clamp_(min=1e-12).sqrt_()
     cosines = (plain[:, :-1] + offsets[:, :-1]).div_(shifted_norms)
 
-    best = cosines.max(1, keepdim=True)
-    query_weights = torch.zeros_like(cosines).scatter_(1, best.indices, best.values.exp())
+    best, nearest = cosines.max(1)
+    query_weights = best.exp_()
+    query_totals = torch.zeros_like(cosines).scatter_(1, nearest[:, None], query_weights[:, None])
+    query_totals = query_totals.sum(2, keepdim=True)
     support_weights = (directions @ support.mT).exp_().mul_(task.one_hot.T)
-    query_totals = query_weights.sum(2, keepdim=True)
-    sums = (support_weights @ support).baddbmm_(query_weights, query).addcmul_(query_totals, shift)
+    sums = class_sums(query, query_weights, nearest, task.ways).addcmul_(query_totals, shift)
+    sums.baddbmm_(support_weights, support)
     prototypes = sums.div_(query_totals + support_weights.sum(2, keepdim=True))
     return Rectified(prototypes, query, shift, squared_norms, shifted_norms)

@@ -12,6 +12,7 @@ from fslcli.engine.head import LinearHead, Transform, fit_logistic
 from fslcli.engine.task import Base, Task
 from fslcli.errors import UserError
 from fslcli.settings.methods import Calibration, DcSettings
+from fslcli.solvers.products import matmul
 
 BLOCK_COLUMNS = 128
 """On a CPU, a triangular factor is multiplied in blocks of columns, which skips its zeros."""
@@ -101,6 +102,5 @@ def _draw(
         noise = normal(len(factor))
         for end in range(block, dimension + block, block):
             columns = slice(end - block, end)
-            output[:, columns].addmm_(
-                noise[:, :end], factor[:end, columns], alpha=len(factors) ** -0.5
-            )
+            product = matmul(noise[None, :, :end], factor[None, :end, columns])[0]
+            output[:, columns].add_(product, alpha=len(factors) ** -0.5)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fslcli.engine.task import Task
 from fslcli.methods.bdcspn import Rectified, RectifiedPredictor
 from fslcli.settings.baselines import LaplacianShotSettings
+from fslcli.solvers.products import matmul
 
 
 def fit(task: Task, settings: LaplacianShotSettings) -> RectifiedPredictor:
@@ -32,7 +33,7 @@ def _propagate(rectified: Rectified, settings: LaplacianShotSettings) -> Tensor:
 def _graph(rectified: Rectified, neighbours: int) -> Tensor:
     """W transposed: [episode, j, i] is 1 if query j is one of the nearest to query i."""
     query = rectified.query  # The shift changes no distance between queries.
-    closeness = (query @ query.mT).sub_(rectified.squared_norms, alpha=0.5)
+    closeness = matmul(query, query.mT).sub_(rectified.squared_norms, alpha=0.5)
     closeness.diagonal(dim1=1, dim2=2).fill_(-torch.inf)
     graph = torch.zeros_like(closeness)
     # For so few neighbours, repeated maxima take a quarter of the time of topk on a CPU.

@@ -3,52 +3,75 @@
 It assumes that every class has equally many queries, and loses its lead when they do not.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from fslcli.engine.head import Transform, l2_normalize
-from fslcli.engine.task import Task
-from fslcli.engine.transductive import QueryScores
+from fslcli.engine.samples import Samples
+from fslcli.engine.task import Task, episodes_in_cache
 from fslcli.settings.baselines import PtMapSettings
+from fslcli.solvers.products import multiplier
+from fslcli.solvers.span import Span
 
 
-def preprocess(features: Tensor, power: float) -> Tensor:
-    """The signed power, normalised, then centred on the set's own mean and normalised again."""
-    features = Transform(power=power)(features)
+@dataclass(frozen=True)
+class PtMap:
+    task: Task
+    settings: PtMapSettings
+
+    def scores(self, queries: Samples) -> Tensor:
+        task, transform = self.task, Transform(power=self.settings.power)
+        # A centre stays in the span of the class means and the queries, so the steps can work on
+        # their coordinates in it, which are usually far shorter than the features.
+        blocks = []
+        for episodes, query in queries.blocks(transform):
+            means = task.class_means(_centred(transform(task.support[episodes])))
+            blocks.append(Span(torch.cat([means, _centred(query)], dim=1)).coordinates)
+        coordinates, shots = torch.cat(blocks), task.one_hot.sum(0)
+        parts = coordinates.split(episodes_in_cache(coordinates, 2**20))
+        return torch.cat([_assign(part, shots, self.settings) for part in parts])
+
+
+def fit(task: Task, settings: PtMapSettings) -> PtMap:
+    return PtMap(task, settings)
+
+
+def _centred(features: Tensor) -> Tensor:
+    """Centred on each episode's own mean, and normalised again. It overwrites `features`."""
     return l2_normalize(features.sub_(features.mean(1, keepdim=True)))
 
 
-def fit(task: Task, settings: PtMapSettings) -> QueryScores:
-    assert task.query is not None
-    support, query = (
-        preprocess(task.support, settings.power),
-        preprocess(task.query, settings.power),
-    )
-    centres = task.class_means(support)
-    support_sums, support_counts = task.one_hot.T @ support, task.one_hot.sum(0)[:, None]
-    class_scaling = torch.ones_like(centres[..., :1])
+def _assign(vectors: Tensor, shots: Tensor, settings: PtMapSettings) -> Tensor:
+    """The last plan [episode, query, class]. `vectors` holds the class means, then the queries."""
+    ways, shots = len(shots), shots[:, None, None]
+    centres, query = vectors[:, :ways].transpose(0, 1).contiguous(), vectors[:, ways:]
+    query_products, weighted_sums = multiplier(query.mT, ways), multiplier(query, ways)
+    support_sums, class_scaling = shots * centres, centres.new_ones(ways, 1, len(vectors))
+
+    def transport() -> Tensor:
+        """The plan [class, episode, query] that gives each class an equal share of the queries."""
+        closeness = query_products(centres).sub_(centres.square().sum(2, keepdim=True), alpha=0.5)
+        kernel = closeness.mul_(2 * settings.inverse_temperature).softmax(0)
+        return _sinkhorn(kernel.mT.contiguous(), class_scaling, settings.sinkhorn_steps).mT
+
     for _ in range(settings.steps):
-        plan, class_scaling = _transport(centres, query, class_scaling, settings)
-        means = torch.baddbmm(support_sums, plan, query).div_(
-            support_counts + plan.sum(2, keepdim=True)
-        )
+        plan = transport().contiguous()
+        means = weighted_sums(plan).add_(support_sums).div_(shots + plan.sum(2, keepdim=True))
         centres.lerp_(means, settings.lr)
-    return QueryScores(_transport(centres, query, class_scaling, settings)[0].mT)
+    return transport().permute(1, 2, 0)
 
 
-def _transport(
-    centres: Tensor, query: Tensor, class_scaling: Tensor, settings: PtMapSettings
-) -> tuple[Tensor, Tensor]:
-    """The plan [episode, class, query] that gives each class an equal share of the queries.
+def _sinkhorn(kernel: Tensor, class_scaling: Tensor, steps: int) -> Tensor:
+    """Scale the queries and the classes of `kernel` [class, query, episode] in turn, in place.
 
-    Sinkhorn's algorithm scales the rows and the columns of exp(-lambda x squared distance) in turn.
+    It starts from `class_scaling` [class, 1, episode], and updates that too. With the episodes
+    last, both sums are vectorised.
     """
-    factor, squared_norms = settings.inverse_temperature, centres.square().sum(2, keepdim=True)
-    kernel = torch.baddbmm(
-        squared_norms, centres, query.mT, beta=-factor, alpha=2 * factor
-    ).softmax(1)
-    per_class = query.shape[1] / centres.shape[1]
-    for _ in range(settings.sinkhorn_steps):
-        query_scaling = (kernel * class_scaling).sum(1, keepdim=True).add_(1e-30).reciprocal_()
-        class_scaling = per_class / (kernel * query_scaling).sum(2, keepdim=True).add_(1e-30)
-    return kernel.mul_(class_scaling).mul_(query_scaling), class_scaling
+    per_class = kernel.shape[1] / len(kernel)
+    for _ in range(steps):
+        query_scaling = (kernel * class_scaling).sum(0).add_(1e-30).reciprocal_()
+        torch.sum(kernel * query_scaling, 1, keepdim=True, out=class_scaling)
+        class_scaling.add_(1e-30).reciprocal_().mul_(per_class)
+    return kernel.mul_(class_scaling).mul_(query_scaling)

@@ -12,23 +12,18 @@ from fslcli.engine.head import LinearHead, l2_normalize
 from fslcli.engine.task import Task, episodes_in_cache
 from fslcli.settings.baselines import AlphaTimSettings
 from fslcli.settings.methods import TimSettings
+from fslcli.solvers.products import multiplier
 
 
 def fit(task: Task, settings: TimSettings) -> LinearHead:
     assert task.query is not None
     support = l2_normalize(task.support)
-    samples, prototypes = (
-        torch.cat([support, l2_normalize(task.query)], dim=1),
-        task.class_means(support),
-    )
-    block = episodes_in_cache(samples, 2**22)
-    for some_samples, some_prototypes in zip(
-        samples.split(block), prototypes.split(block), strict=True
-    ):
-        _descend(some_prototypes, some_samples, task.one_hot.T, settings)
-    return LinearHead(
-        settings.temperature * prototypes, -settings.temperature * prototypes.square().sum(2) / 2
-    )
+    samples = torch.cat([support, l2_normalize(task.query)], dim=1)
+    block = episodes_in_cache(samples, 2**21)
+    parts = zip(task.class_means(support).split(block), samples.split(block), strict=True)
+    prototypes = torch.cat([_descend(*part, task.one_hot, settings) for part in parts])
+    weight = settings.temperature * prototypes
+    return LinearHead(weight, -(weight * prototypes).sum(2) / 2)
 
 
 def _entropy_slope(p: Tensor, settings: TimSettings) -> Tensor:
@@ -40,8 +35,8 @@ def _entropy_slope(p: Tensor, settings: TimSettings) -> Tensor:
     return (p + 1e-12).log_()
 
 
-def _descend(prototypes: Tensor, samples: Tensor, one_hot: Tensor, settings: TimSettings) -> None:
-    """Adam with hand-derived gradients, on `prototypes` [episode, class, feature] in place.
+def _descend(means: Tensor, samples: Tensor, one_hot: Tensor, settings: TimSettings) -> Tensor:
+    """Adam with hand-derived gradients, from `means` [episode, class, feature] to the prototypes.
 
     `samples` [episode, sample, feature] holds the S support samples, then the Q queries. With
     logits z = T (w . x - |w|^2 / 2), p = softmax(z), and m the queries' mean p, the loss is
@@ -54,28 +49,29 @@ def _descend(prototypes: Tensor, samples: Tensor, one_hot: Tensor, settings: Tim
         dL/dz = p (u - p . u) / Q       for a query, where u = c dH/dp - b dH/dm,
         dL/dw = T sum over the samples of dL/dz (x - w).
     """
-    support_count, temperature = one_hot.shape[1], settings.temperature
-    query_count = samples.shape[1] - support_count
+    (support_count, ways), temperature = one_hot.shape, settings.temperature
+    query_count, targets = samples.shape[1] - support_count, one_hot.T[:, None]
+    scaled = temperature * samples
+    sample_products, weighted_sums = multiplier(scaled.mT, ways), multiplier(scaled, ways)
+    prototypes = means.transpose(0, 1).contiguous()  # From here on, the class comes first.
     first_moment, second_moment = torch.zeros_like(prototypes), torch.zeros_like(prototypes)
     steps = prototypes.new_zeros(())
     for _ in range(settings.steps):
-        squared_norms = torch.linalg.vecdot(prototypes, prototypes)[..., None]
-        logits = torch.baddbmm(
-            squared_norms, prototypes, samples.mT, beta=-temperature / 2, alpha=temperature
-        )
-        errors = logits.softmax(1)  # [episode, class, sample]. It starts as p and becomes dL/dz.
+        norms = torch.linalg.vector_norm(prototypes, dim=2, keepdim=True)
+        logits = sample_products(prototypes).sub_(norms.square_(), alpha=temperature / 2)
+        errors = logits.softmax(0)  # [class, episode, sample]. It starts as p and becomes dL/dz.
         query = errors[..., support_count:]
         marginal_slope = _entropy_slope(query.mean(2, keepdim=True), settings)
         u = (settings.marginal_weight * marginal_slope).sub(
             _entropy_slope(query, settings), alpha=settings.conditional_weight
         )
-        query *= u.sub_((query * u).sum(1, keepdim=True)).div_(query_count)
-        errors[..., :support_count].sub_(one_hot).mul_(settings.support_weight / support_count)
-        gradient = (errors.sum(2, keepdim=True) * prototypes).baddbmm_(
-            errors, samples, beta=-temperature, alpha=temperature
-        )
+        query *= u.sub_((query * u).sum(0)).div_(query_count)
+        errors[..., :support_count].sub_(targets).mul_(settings.support_weight / support_count)
+        gradient = weighted_sums(errors)
+        gradient.addcmul_(errors.sum(2, keepdim=True), prototypes, value=-temperature)
         # fmt: off
         adam([prototypes], [gradient], [first_moment], [second_moment], [], [steps], fused=True,
              amsgrad=False, beta1=0.9, beta2=0.999, lr=settings.lr, weight_decay=0.0, eps=1e-8,
              maximize=False)
         # fmt: on
+    return prototypes.transpose(0, 1)

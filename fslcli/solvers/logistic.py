@@ -13,15 +13,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fslcli.solvers.products import matmul
 from fslcli.solvers.span import Span
 
 TOLERANCE = 2e-5
 """On the norm of the mean loss's gradient. scikit-learn stops at 1e-4, on its largest entry."""
 MAX_ITERATIONS, MAX_LINE_STEPS = 1000, 30
+USUAL_ITERATIONS = 20
 MAX_STALLS = 2
 """An episode stops after this many line searches in which rounding hid the way down."""
 SPARE_DIRECTIONS = 8
 """The preconditioner rescales one principal direction for each class, and this many more."""
+MIN_SAMPLES_PER_DIRECTION = 8
+"""With fewer, the preconditioner costs more than the iterations that it saves."""
 
 Preconditioner = Callable[[Tensor], Tensor]
 
@@ -33,17 +37,18 @@ def logistic_regression(
 
     Returns the weight [episode, class, feature] and the bias [episode, class].
     """
-    samples, ways = one_hot.shape
-    span = Span(features)
+    (samples, ways), size = one_hot.shape, features.shape[2]
+    # The span costs samples^2 x size multiplications, and shortens two products an iteration.
+    span = Span(features, samples * size < 2 * USUAL_ITERATIONS * ways * (size - samples))
     # The intercept is free, so centring changes no prediction. An input of this constant size
     # makes the intercept converge as fast as the weights.
     centre, constant = span.coordinates.mean(1, keepdim=True), (l2 * ways / samples) ** 0.5
-    inputs = torch.cat(
-        [span.coordinates - centre, torch.full_like(features[..., :1], constant)], dim=2
-    )
+    inputs = features.new_empty(len(features), samples, centre.shape[2] + 1)
+    torch.sub(span.coordinates, centre, out=inputs[..., :-1])
+    inputs[..., -1] = constant
     # The Firth loss is (1 + lambda) times the cross-entropy to smoothed labels.
     targets, rank = (one_hot.T + firth / ways) / (1 + firth), ways + SPARE_DIRECTIONS
-    is_tall = samples > inputs.shape[2] > rank
+    is_tall = samples > inputs.shape[2] > rank and samples > MIN_SAMPLES_PER_DIRECTION * rank
     precondition = _preconditioner(inputs, rank, l2) if is_tall else lambda gradient: gradient
     solution = _minimise(inputs, targets, l2 / (1 + firth), precondition)
     weight = solution[..., :-1]
@@ -60,14 +65,14 @@ def _preconditioner(inputs: Tensor, rank: int, l2: float) -> Preconditioner:
     On `dc`'s samples, this saves three iterations of four.
     """
     # Two rounds of subspace iteration find the directions well enough.
-    basis = inputs[..., :rank].mT @ inputs
-    basis = torch.linalg.qr((basis @ inputs.mT @ inputs).mT).Q
-    projected = inputs @ basis
+    basis = matmul(inputs[..., :rank].mT, inputs)
+    basis = torch.linalg.qr(matmul(matmul(basis, inputs.mT), inputs).mT).Q
+    projected = matmul(inputs, basis)
     variances, rotation = torch.linalg.eigh(projected.mT @ projected)
     basis, variances = basis @ rotation, variances[:, None].clamp(min=0) + l2
     # A factor below 1e-4 would be lost in the rounding of the sum below.
     shrinkage = (variances[..., :1] / variances).clamp(min=1e-4) - 1
-    return lambda gradient: torch.baddbmm(gradient, (gradient @ basis) * shrinkage, basis.mT)
+    return lambda gradient: matmul(matmul(gradient, basis) * shrinkage, basis.mT).add_(gradient)
 
 
 def _minimise(inputs: Tensor, targets: Tensor, l2: float, precondition: Preconditioner) -> Tensor:
@@ -78,14 +83,14 @@ def _minimise(inputs: Tensor, targets: Tensor, l2: float, precondition: Precondi
     logits = inputs.new_zeros(episodes, len(targets), samples)
     stalls = inputs.new_zeros(episodes, 1, 1)
     probabilities = logits.softmax(1)
-    gradient = (probabilities - targets) @ inputs
+    gradient = matmul(probabilities - targets, inputs)
     direction = -precondition(gradient)
     norm = -_dot(gradient, direction)
     for _ in range(MAX_ITERATIONS):
         moving = (_dot(gradient, gradient) > (TOLERANCE * samples) ** 2) & (stalls < MAX_STALLS)
         if not moving.any():
             break
-        change, penalised = direction @ inputs.mT, penalty * direction
+        change, penalised = matmul(direction, inputs.mT), penalty * direction
         offset = _dot(penalised, weights) - _dot(targets, change)
         length, probabilities, stalled = _line_search(
             logits, probabilities, change, offset, _dot(penalised, direction), moving
@@ -95,7 +100,7 @@ def _minimise(inputs: Tensor, targets: Tensor, l2: float, precondition: Precondi
         logits.addcmul_(length, change)
 
         previous_gradient, previous_norm = gradient, norm
-        gradient = torch.baddbmm(penalty * weights, probabilities - targets, inputs)
+        gradient = matmul(probabilities - targets, inputs).addcmul_(penalty, weights)
         steepest = precondition(gradient)
         norm = _dot(gradient, steepest)
         # Polak-Ribiere: beta = max(0, S . (G - G_before) / (S_before . G_before)), S = steepest.

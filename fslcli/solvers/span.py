@@ -10,17 +10,22 @@ of the span, and the rows of L are the samples' coordinates in it.
 import torch
 from torch import Tensor
 
+from fslcli.solvers.products import matmul
+
 RIDGE = 1e-6
 """Added to the Gram matrix's diagonal, relative to its maximum, so that samples may repeat."""
 
 
 class Span:
-    def __init__(self, samples: Tensor) -> None:
-        """`samples` is [episode, sample, feature]. Unless n < d, coordinates are the features."""
+    def __init__(self, samples: Tensor, worthwhile: bool = True) -> None:
+        """`samples` is [episode, sample, feature].
+
+        The coordinates are the features themselves unless n < d and the change is `worthwhile`.
+        """
         self.samples = self.coordinates = samples
         self.factor = None
-        if samples.shape[1] < samples.shape[2]:
-            self.factor = _cholesky(samples @ samples.mT)
+        if worthwhile and samples.shape[1] < samples.shape[2]:
+            self.factor = _cholesky(matmul(samples, samples.mT))
             self.coordinates = self.factor.contiguous()
 
     def project(self, vectors: Tensor) -> Tensor:
@@ -34,7 +39,7 @@ class Span:
         if self.factor is None:
             return coordinates
         shares = torch.linalg.solve_triangular(self.factor, coordinates, upper=False, left=False)
-        return shares @ self.samples
+        return matmul(shares, self.samples)
 
 
 def _cholesky(gram: Tensor) -> Tensor:

@@ -109,7 +109,7 @@ def test_ptmap(task):
 
     settings = PtMapSettings(inverse_temperature=2, steps=4, sinkhorn_steps=100)
     for (support, query), ours in zip(
-        episodes(task), ptmap.fit(task, settings).logits, strict=True
+        episodes(task), scores(ptmap.fit(task, settings), task), strict=True
     ):
         support, query = preprocessed(support), preprocessed(query)
         centres = class_means(support, task.classes)
