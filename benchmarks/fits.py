@@ -15,6 +15,8 @@ import torch
 from PIL import Image, ImageOps
 from torch.nn.functional import adaptive_avg_pool2d
 
+from benchmarks.photo_sets import random_splits
+from benchmarks.tables import print_header, print_row
 from fslcli.data.rng import EpisodeRng
 from fslcli.engine.task import Task
 from fslcli.methods import auto
@@ -62,11 +64,8 @@ def off_centre(photo: Image.Image, background: Path, at_left: bool) -> Image.Ima
 
 def accuracy(features: torch.Tensor, labels: np.ndarray, groups: list, shot: int) -> float:
     """The mean over support sets that are the same for every fit."""
-    random, scores = np.random.default_rng(shot), []
-    members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-    for _ in range(DRAWS):
-        support = np.concatenate([random.choice(rows, shot, replace=False) for rows in members])
-        query = np.setdiff1d(np.arange(len(labels)), support)
+    scores = []
+    for support, query in random_splits(labels, shot, DRAWS):
         rng = EpisodeRng(0, range(1))
         task = Task(features[support][None], labels[support], rng, groups=groups)
         predicted = auto.fit(task, AutoSettings())(features[query][None])[0].argmax(1)
@@ -90,7 +89,7 @@ def main() -> None:
         return layers.from_pixels(torch.tensor(np.array(photo)).permute(2, 0, 1)[None] / 255)[0]
 
     backgrounds, groups = sorted(Path(sys.argv[1]).rglob("*.jpg")), layers.sizes()
-    print("| Set | Framing | Shots |", " | ".join(FITS), "|")
+    print_header("Set", "Framing", "Shots", *FITS, text_columns=2)
     for folder in map(Path, sys.argv[2:]):
         paths, random = sorted(folder.glob("*/*.jpg")), np.random.default_rng(0)
         labels = np.unique([path.parent.name for path in paths], return_inverse=True)[1]
@@ -105,7 +104,7 @@ def main() -> None:
             ]
             for shot in SHOTS:
                 cells = (f"{accuracy(rows, labels, groups, shot):.1f}" for rows in features)
-                print(f"| {folder.name} | {framing} | {shot} |", " | ".join(cells), "|", flush=True)
+                print_row(folder.name, framing, shot, *cells)
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ a classifier that was made on a GPU has on a CPU. Features are kept in the works
 """
 
 import sys
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
+from benchmarks.photo_sets import predict, random_splits
+from benchmarks.tables import print_with_summaries
 from fslcli.data.decode import load_square
 from fslcli.engine.cross_validation import CrossValidation
 from fslcli.engine.onnx_extraction import OnnxExtractor
@@ -59,36 +59,30 @@ def measure(backbone: str, folder: Path) -> dict[int, dict[str, float]]:
     )
     labels, results = in_int8.split.labels, {}
 
-    def fitted(tasks: TaskBuilder, support: np.ndarray):
-        result = CrossValidation(learner, tasks, np.arange(len(labels))).run(support, folds=5)
-        return lambda features: (
-            (result.inverse_temperature * result.fit.head(torch.from_numpy(features)[None])[0])
-            .softmax(1)
-            .numpy()
+    def compare(support: np.ndarray, query: np.ndarray) -> list[float]:
+        """A value for each of `COLUMNS`."""
+        float_fit, int8_fit = (
+            CrossValidation(learner, tasks, np.arange(len(labels))).run(support, folds=5)
+            for tasks in (in_float, in_int8)
         )
+        rounded = in_int8.split.features[query]
+        reference = predict(float_fit, exact[query]).numpy()
+        mixed = predict(float_fit, rounded).numpy()
+        right, right_in_int8, right_when_mixed = (
+            100 * np.mean(probabilities.argmax(1) == labels[query])
+            for probabilities in (reference, predict(int8_fit, rounded).numpy(), mixed)
+        )
+        return [
+            right,
+            right_in_int8 - right,
+            right_when_mixed - right,
+            100 * np.mean(mixed.argmax(1) == reference.argmax(1)),
+            np.abs(mixed - reference).max(1).mean(),
+        ]
 
     for shot in (1, 5):
-        random, scores = np.random.default_rng(shot), defaultdict(list)
-        members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-        for _ in range(DRAWS):
-            support = np.concatenate([random.choice(rows, shot, replace=False) for rows in members])
-            query = np.setdiff1d(np.arange(len(labels)), support)
-            from_float, rounded = fitted(in_float, support), in_int8.split.features[query]
-            reference, mixed = from_float(exact[query]), from_float(rounded)
-            right, right_in_int8, right_when_mixed = (
-                100 * np.mean(probabilities.argmax(1) == labels[query])
-                for probabilities in (reference, fitted(in_int8, support)(rounded), mixed)
-            )
-            values = (
-                right,
-                right_in_int8 - right,
-                right_when_mixed - right,
-                100 * np.mean(mixed.argmax(1) == reference.argmax(1)),
-                np.abs(mixed - reference).max(1).mean(),
-            )
-            for column, value in zip(COLUMNS, values, strict=True):
-                scores[column].append(value)
-        results[shot] = {column: float(np.mean(values)) for column, values in scores.items()}
+        means = np.mean([compare(*rows) for rows in random_splits(labels, shot, DRAWS)], axis=0)
+        results[shot] = dict(zip(COLUMNS, means, strict=True))
     return results
 
 
@@ -97,13 +91,8 @@ def main() -> None:
     extractors.INT8_BACKBONES.add(full_name(backbone))  # So that others can be tried.
     results = {folder: measure(backbone, Path(folder)) for folder in folders}
     for shot in (1, 5):
-        print(f"\n| {shot}-shot | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
-        rows = {folder: list(result[shot].values()) for folder, result in results.items()}
-        table = list(rows.values())
-        rows |= {"Mean": np.mean(table, 0), "Median": np.median(table, 0)}
-        rows["Lowest"] = np.min(table, 0)
-        for name, values in rows.items():
-            print(f"| {name} | {' | '.join(map(format, values, COLUMNS.values()))} |")
+        rows = ((folder, result[shot]) for folder, result in results.items())
+        print_with_summaries(f"{shot}-shot", rows, COLUMNS)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from benchmarks.photo_sets import PhotoSet, argument_parser, first, load_sets, print_table
+from benchmarks.photo_sets import PhotoSet, argument_parser, first, load_sets, predict, print_table
 from fslcli.engine import active_learning
 from fslcli.engine.rejection import familiarity
 
@@ -31,8 +31,7 @@ def choices(
     """Rows of `dump` [image, feature], by `--label-next` and by the lowest probability."""
     result = photo_set.fit(support, None, folds=5)
     features, prototypes = torch.from_numpy(dump), result.fit.prototypes
-    logits = result.inverse_temperature * result.fit.head(features[None])[0]
-    probabilities = logits.softmax(1).numpy()
+    probabilities = predict(result, dump).numpy()
     headroom = familiarity(features, prototypes).numpy() - result.threshold
     kept, usual = np.flatnonzero(headroom >= 0), slice(prototypes.shape[1])
     chosen = active_learning.choose(

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.tables import print_with_summaries
 from fslcli.engine.cross_validation import CrossValidation, ValidatedFit
 from fslcli.engine.learner import Learner
 from fslcli.engine.split import Split
@@ -31,6 +32,35 @@ CPU = torch.device("cpu")
 
 def _no_encoder() -> Encoder:
     raise AssertionError("`auto` does not run the backbone.")
+
+
+def fit_split(
+    learner: Learner,
+    support: Split,
+    names: Names | None,
+    folds: int,
+    pool: np.ndarray | None = None,
+) -> ValidatedFit:
+    """Fit to all of `support`, as `fsl adapt --support` does. `pool` is [image, feature]."""
+    tasks, rows = TaskBuilder(support, None, 0, CPU, names, pool), np.arange(len(support.labels))
+    return CrossValidation(learner, tasks, rows).run(rows, folds)
+
+
+def predict(result: ValidatedFit, features: np.ndarray) -> Tensor:
+    """Calibrated probabilities [image, class]."""
+    logits = result.fit.head(torch.from_numpy(features)[None])[0]
+    return (result.inverse_temperature * logits).softmax(1)
+
+
+def random_splits(
+    labels: np.ndarray, shot: int, count: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows of a support set, and all other rows as its queries. Every call draws the same."""
+    random = np.random.default_rng(shot)
+    members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    for _ in range(count):
+        support = np.concatenate([random.choice(rows, shot, replace=False) for rows in members])
+        yield support, np.setdiff1d(np.arange(len(labels)), support)
 
 
 @dataclass(frozen=True)
@@ -89,15 +119,12 @@ class PhotoSet:
         labels = self.split.labels[rows]
         classes = self.split.class_names[: labels.max() + 1]
         support = Split(self.split.features[rows], labels, classes, groups=self.split.groups)
-        tasks = TaskBuilder(support, None, 0, CPU, names, pool)
-        every_row = np.arange(len(rows))
         learner = Learner(METHODS["auto"], AutoSettings(), _no_encoder)
-        return CrossValidation(learner, tasks, every_row).run(every_row, folds)
+        return fit_split(learner, support, names, folds, pool)
 
     def probabilities(self, result: ValidatedFit) -> Tensor:
         """[test image, class]"""
-        logits = result.fit.head(torch.from_numpy(self.split.features[self.is_test])[None])[0]
-        return (result.inverse_temperature * logits).softmax(1)
+        return predict(result, self.split.features[self.is_test])
 
     def accuracy(self, scores: Tensor | np.ndarray) -> float:
         """In percent, over the test images of the classes that `scores` has."""
@@ -123,16 +150,4 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 def print_table(
     title: str, sets: Sequence[PhotoSet], measure: Callable[[PhotoSet], Mapping[str, float]]
 ) -> None:
-    """A row for each set, and then each column's mean, median and extremes."""
-    rows = []
-    for photo_set in sets:
-        rows.append(measure(photo_set))
-        if len(rows) == 1:
-            print(f"\n| {title} | {' | '.join(rows[0])} |\n|---|{'--:|' * len(rows[0])}")
-        print(
-            f"| {photo_set.name} |", *(f"{value:.1f} |" for value in rows[-1].values()), flush=True
-        )
-    table = np.array([list(row.values()) for row in rows])
-    summaries = {"Mean": np.mean, "Median": np.median, "Lowest": np.min, "Highest": np.max}
-    for name, summary in summaries.items():
-        print(f"| {name} |", *(f"{value:.1f} |" for value in summary(table, axis=0)), flush=True)
+    print_with_summaries(title, ((photos.name, measure(photos)) for photos in sets))

@@ -23,6 +23,8 @@ from torchvision.datasets import ImageFolder
 
 import fslcli
 from fslcli.pipeline.backbones import timm_backbone, timm_info
+from fslcli.runtime.device import choose_runtime
+from fslcli.runtime.memory import keep_freed_memory
 from fslcli.runtime.threads import compute_threads
 from fslcli.settings.backbones import DINOV2_B, DINOV2_S, full_name
 from fslcli.store.workspace import Workspace
@@ -50,15 +52,16 @@ def median_seconds(sides: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in seconds.items()}
 
 
-def timm_loop(name: str, folder: Path, bfloat16: bool) -> Callable[[], object]:
+def timm_loop(name: str, folder: Path, dtype: torch.dtype) -> Callable[[], object]:
     """From files to the labels of a linear head, in batches."""
-    model = timm.create_model(name, pretrained=True, img_size=224, num_classes=CLASSES).eval()
+    model = timm.create_model(name, pretrained=True, img_size=224, num_classes=CLASSES)
+    model.eval().to(dtype)  # This is quicker than autocast, which casts in every call.
     config = timm.data.resolve_model_data_config(model) | {"input_size": (3, 224, 224)}
     batches = DataLoader(ImageFolder(folder, timm.data.create_transform(**config)), BATCH)
 
     def predict(batches: object = batches) -> object:
-        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-            return [model(images).argmax(1) for images, _ in batches]
+        with torch.inference_mode():
+            return [model(images.to(dtype)).argmax(1) for images, _ in batches]
 
     predict([(torch.zeros(2, 3, 224, 224), None)])
     return predict
@@ -67,7 +70,7 @@ def timm_loop(name: str, folder: Path, bfloat16: bool) -> Callable[[], object]:
 def throughput(folder: Path) -> None:
     """Neither side's time includes loading its model."""
     queries = folder / "queries"
-    has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    has_bfloat16 = choose_runtime("cpu").dtype == torch.bfloat16
     print("\n| fsl | ms an image | timm loop | ms an image | Ratio |\n|---|--:|---|--:|--:|")
     for backbone, peer, title in (
         ("small", DINOV2_S, "DINOv2-S"),
@@ -75,9 +78,9 @@ def throughput(folder: Path) -> None:
     ):
         model = fslcli.load(classifier(folder, backbone), device="cpu")
         sides = {"fsl": lambda model=model: model.predict(queries)}
-        sides["float32"] = timm_loop(peer, queries, bfloat16=False)
+        sides["float32"] = timm_loop(peer, queries, torch.float32)
         if has_bfloat16:
-            sides["bfloat16"] = timm_loop(peer, queries, bfloat16=True)
+            sides["bfloat16"] = timm_loop(peer, queries, torch.bfloat16)
         seconds = median_seconds(sides)
         ours, scale = seconds.pop("fsl"), 1000 / (CLASSES * QUERIES)
         for precision, theirs in seconds.items():
@@ -137,6 +140,7 @@ def adapt(folder: Path) -> None:
 
 def main() -> None:
     parts = {part.__name__: part for part in (throughput, cold, adapt)}
+    keep_freed_memory()
     print(f"{compute_threads()} threads, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         copy_photos(Path(sys.argv[1]), Path(folder))

@@ -21,16 +21,16 @@ import torch.nn.functional as F
 
 from benchmarks.cases import Case, cases, wide_cases
 from benchmarks.sides import Bench, Done
+from benchmarks.tables import print_header, print_row
 from fslcli.runtime.device import Runtime, choose_runtime
 from fslcli.runtime.memory import keep_freed_memory
 from fslcli.runtime.threads import CORES
 
 ROUNDS = 3
 OURS, AUTHORS, TUNED = SIDES = range(3)
-HEADER = (
-    "| Work | Per | fsl | Tuned loop | Ratio | Authors' way | Ratio | It is "
-    "| fsl's score | Tuned score | Authors' score | Of ceiling (GFLOP/s) |\n"
-    "|---|---|--:|--:|--:|--:|--:|---|--:|--:|--:|--:|"
+TITLES = (
+    *("Work", "Per", "The authors' way is", "fsl", "Tuned loop", "Ratio", "Authors' way", "Ratio"),
+    *("fsl's score", "Tuned score", "Authors' score", "Of ceiling (GFLOP/s)"),
 )
 
 
@@ -109,31 +109,29 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
     runtime = choose_runtime()
     ceiling = convolution_ceiling(runtime)
     hardware = f"{platform.machine()}, {CORES} cores, {torch.backends.cpu.get_cpu_capability()}"
-    print(f"{hardware}; {runtime.provenance()}; median of {rounds}\n")
-    print(HEADER)
+    print(f"{hardware}; {runtime.provenance()}; median of {rounds}")
+    print_header(*TITLES, text_columns=3)
     processes, errors = _new_processes(), {}
     for case in chosen:
         try:
             times, outcomes = zip(*_measure(case, processes, rounds), strict=True)
         except Exception as error:  # An error can leave CUDA unusable in its process.
             errors[case.name] = repr(error)
-            print(f"| {case.name} | failed: {type(error).__name__} |", flush=True)
+            print_row(case.name, f"failed: {type(error).__name__}")
             for process in processes:
                 process.shutdown()
             processes = _new_processes()
             continue
-        cells = [case.name, case.unit, _duration(times[OURS])]
+        cells = [case.name, case.unit, case.baseline, _duration(times[OURS])]
         for side in TUNED, AUTHORS:
             cells += [_duration(times[side]), f"{times[side] / times[OURS]:,.1f}x"]
-        cells.append(case.baseline)
         cells += [f"{outcomes[side].score:.1f}" for side in (OURS, TUNED, AUTHORS)]
         share = ""
         if flops := outcomes[OURS].flops:
             # On a shared machine the ceiling drifts, so the best one seen counts.
             ceiling = max(ceiling, convolution_ceiling(runtime))
             share = f"{flops / times[OURS] / ceiling:.0%} of {ceiling / 1e9:,.0f}"
-        cells.append(share)
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(*cells, share)
     for process in processes:
         process.shutdown()
     return errors

@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.photo_sets import fit_split, predict
+from benchmarks.tables import print_header, print_row
 from fslcli.engine import rejection
-from fslcli.engine.cross_validation import CrossValidation, ValidatedFit
-from fslcli.engine.task_builder import TaskBuilder
+from fslcli.engine.cross_validation import ValidatedFit
 from fslcli.pipeline.inputs import InputFlags
 from fslcli.pipeline.learners import load_learner
 from fslcli.pipeline.run import Run
@@ -31,17 +32,15 @@ DRAWS, PAIR_DRAWS = 40, 2
 
 class ImageSet:
     def __init__(self, folder: Path) -> None:
-        run = Run.of()
+        run = Run.of(device="cpu")
         inputs = InputFlags(support=folder).find(run)
         file, self.name, self.random = inputs.features(), folder.name, np.random.default_rng(0)
         self.learners = {
             method: load_learner(run, file, resolve_method(inputs, method, None, {}))
             for method in ("auto", "logistic", "ncm")
         }
-        self.labels, self.features = (
-            file.split("novel").labels,
-            torch.from_numpy(file.split("novel").features),
-        )
+        split = file.split("novel")
+        self.labels, self.features = split.labels, torch.from_numpy(split.features)
 
     def draw(
         self, classes: np.ndarray, sizes: tuple[int, ...]
@@ -51,32 +50,24 @@ class ImageSet:
             self.random.permutation(np.flatnonzero(self.labels == label)) for label in classes
         ]
         queries = min(len(rows) - size for rows, size in zip(shuffled, sizes, strict=True))
-        return [rows[:size] for rows, size in zip(shuffled, sizes, strict=True)], [
-            rows[-queries:] for rows in shuffled
-        ]
+        support = [rows[:size] for rows, size in zip(shuffled, sizes, strict=True)]
+        return support, [rows[-queries:] for rows in shuffled]
 
     def fit(self, method: str, support: list[np.ndarray], folds: int) -> ValidatedFit:
         learner, tasks = self.learners[method]
-        labels = np.arange(len(support)).repeat(list(map(len, support)))
-        features, names = (
-            tasks.split.features[np.concatenate(support)],
-            list(map(str, range(len(support)))),
-        )
-        split, rows = (
-            replace(tasks.split, features=features, labels=labels, class_names=names),
-            np.arange(len(labels)),
+        split = replace(
+            tasks.split,
+            features=tasks.split.features[np.concatenate(support)],
+            labels=np.arange(len(support)).repeat(list(map(len, support))),
+            class_names=list(map(str, range(len(support)))),
         )
         classes = torch.tensor([self.labels[members[0]] for members in support])
-        few = TaskBuilder(split, None, 0, tasks.device, tasks.names and tasks.names[classes])
-        return CrossValidation(learner, few, rows).run(rows, folds)
+        return fit_split(learner, split, tasks.names and tasks.names[classes], folds)
 
     def accuracy(self, method: str, result: ValidatedFit, queries: list[np.ndarray]) -> float:
-        logits = result.fit.head(
-            self.learners[method][1].bank.features[np.concatenate(queries)][None]
-        )[0]
-        return 100 * np.mean(
-            logits.argmax(1).cpu().numpy() == np.arange(len(queries)).repeat(len(queries[0]))
-        )
+        _, tasks = self.learners[method]
+        guesses = predict(result, tasks.split.features[np.concatenate(queries)]).argmax(1).numpy()
+        return 100 * np.mean(guesses == np.arange(len(queries)).repeat(len(queries[0])))
 
     def similar_pairs(self) -> list[np.ndarray]:
         """Each class with its nearest other class."""
@@ -87,14 +78,14 @@ class ImageSet:
         return [np.array(pair) for pair in enumerate(nearest)]
 
 
-def spread(values: list[float], worst: Callable, sign: str = "") -> str:
-    return " | ".join(
-        f"{value:{sign}.1f}" for value in (np.mean(values), np.median(values), worst(values))
-    )
+def spread(values: np.ndarray, worst: Callable, sign: str = "") -> list[str]:
+    """The mean, the median and the worst, or dashes where nothing could be measured."""
+    summaries = np.mean(values), np.median(values), worst(values)
+    return ["-" if np.isnan(value) else f"{value:{sign}.1f}" for value in summaries]
 
 
 def uneven_classes(sets: list[ImageSet]) -> None:
-    print("| Method | Images | Even | Gain: mean | Median | Worst set |\n|---|---|--:|--:|--:|--:|")
+    print_header("Method", "Images", "Even", "Gain: mean", "Median", "Worst set", text_columns=2)
     for method in ("auto", "logistic", "ncm"):
         for large, small in UNEVEN_SIZES:
             by_set = []
@@ -111,11 +102,8 @@ def uneven_classes(sets: list[ImageSet]) -> None:
                     )
                 by_set.append(np.mean(scores, axis=0))
             uneven_scores, even_scores = np.transpose(by_set)
-            gains = spread(list(uneven_scores - even_scores), min, "+")
-            print(
-                f"| `{method}` | {large} + {small} | {even_scores.mean():.1f} | {gains} |",
-                flush=True,
-            )
+            gains = spread(uneven_scores - even_scores, min, "+")
+            print_row(f"`{method}`", f"{large} + {small}", f"{even_scores.mean():.1f}", *gains)
 
 
 def one_support_set(
@@ -130,33 +118,23 @@ def one_support_set(
         Counter(zip(truth, result.probabilities.argmax(1), strict=True)), is_cross_validated=True
     )
     low, high = report.get("interval", (np.nan, np.nan))
-    covers = (
-        float(low <= images.accuracy("auto", result, queries) <= high + 1e-9)
-        if report["images"]
-        else np.nan
-    )
+    covers = np.nan
+    if report["images"]:
+        covers = float(low <= images.accuracy("auto", result, queries) <= high + 1e-9)
     familiarity = rejection.familiarity(
-        images.features, result.fit.prototypes.cpu(), None if report["images"] else noise
+        images.features, result.fit.prototypes, None if report["images"] else noise
     )
-    is_rejected, is_other = (
-        (familiarity < result.threshold).numpy(),
-        ~np.isin(images.labels, classes),
-    )
-    return (
-        covers,
-        is_rejected[np.concatenate(queries)].mean(),
-        is_rejected[is_other].mean() if is_other.any() else np.nan,
-    )
+    is_rejected = (familiarity < result.threshold).numpy()
+    is_other = ~np.isin(images.labels, classes)
+    others_rejected = is_rejected[is_other].mean() if is_other.any() else np.nan
+    return covers, is_rejected[np.concatenate(queries)].mean(), others_rejected
 
 
 def intervals_and_rejection(sets: list[ImageSet]) -> None:
-    print(
-        "\n| Images per class | Interval holds: mean | Median | Worst set | Good photos lost: "
-        "mean | Median |",
-        end="",
-    )
-    print(" Worst set | Other classes rejected |\n|---|" + "--:|" * 7)
-    noise = rejection.noise_features(sets[0].learners["auto"][0].encoder).cpu()
+    intervals = "Interval holds: mean", "Median", "Worst set"
+    losses = "Good photos lost: mean", "Median", "Worst set"
+    print_header("Images per class", *intervals, *losses, "Other classes rejected")
+    noise = rejection.noise_features(sets[0].learners["auto"][0].encoder)
     for sizes in SUPPORT_SIZES:
         by_set = [
             np.mean([one_support_set(images, sizes, noise) for _ in range(DRAWS)], axis=0)
@@ -164,13 +142,8 @@ def intervals_and_rejection(sets: list[ImageSet]) -> None:
             if images.labels.max() + 1 >= len(sizes)
         ]
         covers, lost, others = 100 * np.transpose(by_set)
-        cells = (
-            ", ".join(map(str, sizes)),
-            spread(list(covers), min),
-            spread(list(lost), max),
-            f"{np.nanmean(others):.0f}",
-        )
-        print(f"| {' | '.join(cells).replace('nan', '-')} |", flush=True)
+        rejected = f"{np.nanmean(others):.0f}"
+        print_row(", ".join(map(str, sizes)), *spread(covers, min), *spread(lost, max), rejected)
 
 
 def main() -> None:

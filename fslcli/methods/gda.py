@@ -6,12 +6,10 @@ With M the class means and S the scatter within classes of n images in d dimensi
     logits = logit_scale f T^T + alpha (f W^T - diag(W M^T) / 2)
 """
 
-import torch
-
 from fslcli.engine.head import LinearHead, Transform, l2_normalize
 from fslcli.engine.task import Task
 from fslcli.settings.auto import GdaSettings
-from fslcli.solvers.discriminant import factorise
+from fslcli.solvers.discriminant import factorise, solve
 
 
 def fit(task: Task, settings: GdaSettings) -> LinearHead:
@@ -24,7 +22,7 @@ def fit(task: Task, settings: GdaSettings) -> LinearHead:
         # The authors get a scatter from augmented copies. Single images have only their spread.
         spread = support - support.mean(1, keepdim=True)
     ridge = spread.square().sum((1, 2)).clamp(min=1e-6) / (images - 1)
-    discriminant = dimension * torch.cholesky_solve(means.mT, factorise(scatter, ridge)).mT
+    discriminant = dimension * solve(factorise(scatter, ridge), means.mT).mT
 
     weight = task.support.new_zeros(episodes, task.ways, task.support.shape[2])
     weight[..., names.columns] = (

@@ -31,12 +31,13 @@ class Settings(NamedTuple):
 
 
 def factorise(matrix: Tensor, ridge: Tensor) -> Tensor:
-    """The Cholesky factors of `matrix` [candidate, n, n] + `ridge` I. It overwrites `matrix`."""
-    matrix.diagonal(dim1=1, dim2=2).add_(ridge[:, None])
+    """The Cholesky factors of `matrix` [..., n, n] + `ridge` [...] I. It overwrites `matrix`."""
+    matrix.diagonal(dim1=-2, dim2=-1).add_(ridge[..., None])
     return torch.linalg.cholesky_ex(matrix).L  # Unlike `cholesky`, this does not wait for a GPU.
 
 
 def solve(factor: Tensor, right: Tensor) -> Tensor:
+    """(L L^T)^-1 `right`, where L is `factor`."""
     halfway = torch.linalg.solve_triangular(factor, right, upper=False)
     return torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
 

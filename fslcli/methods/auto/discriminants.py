@@ -54,10 +54,8 @@ def fit_kernels(
 ) -> tuple[Tensor, Tensor]:
     """The weights as coefficients on the images, [candidate, class, image], and the biases."""
     classes, counts = task.tensor(labels), np.bincount(labels)
-    sizes, averaging = (
-        task.tensor(counts.astype(float)),
-        task.tensor(np.eye(len(counts))[labels].T / counts[:, None]),
-    )
+    sizes = task.tensor(counts.astype(float))
+    averaging = task.tensor(np.eye(len(counts))[labels].T / counts[:, None])
     centred_means = averaging - averaging.mean(0)
 
     def less_class_means(matrix: Tensor) -> Tensor:
@@ -65,10 +63,8 @@ def fit_kernels(
         return matrix - (averaging @ matrix)[:, classes]
 
     residual_by_image = less_class_means(kernels)
-    scatter, residual_by_mean = (
-        less_class_means(residual_by_image.mT),
-        residual_by_image @ centred_means.T,
-    )
+    scatter = less_class_means(residual_by_image.mT)
+    residual_by_mean = residual_by_image @ centred_means.T
     rho = candidates.settings.rho(scatter.diagonal(dim1=1, dim2=2).sum(1), len(labels), len(counts))
     factor = discriminant.factorise(scatter, rho)
     # By the Woodbury identity, M A = M - M R^T (R R^T + rho I)^-1 R for the residuals R.
@@ -99,10 +95,8 @@ def _average_by_kernels(
             (candidates[index], factors[index : index + 1])
             for index in factors.nonzero()[:, 0].tolist()
         ]
-    coefficients, bias = (
-        scaled.new_zeros(len(kernels), task.ways, len(scaled)),
-        scaled.new_zeros(task.ways),
-    )
+    coefficients = scaled.new_zeros(len(kernels), task.ways, len(scaled))
+    bias = scaled.new_zeros(task.ways)
     for some, their_factors in parts:
         fitted, biases = fit_kernels(
             torch.tensordot(some.shares, kernels, 1), task.classes, task, some

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fslcli.engine.task import Task
 from fslcli.methods.auto.features import Linear, ScaledFeatures, first_rows
-from fslcli.solvers.discriminant import ROUNDING
+from fslcli.solvers.discriminant import ROUNDING, factorise, solve
 
 NEIGHBOURS, SPREAD = 5, 0.85
 """Each image is linked to this many others, and passes this share of its labels on to them."""
@@ -67,9 +67,9 @@ def _propagate(kernel: Tensor, one_hot: Tensor) -> Tensor:
     links = torch.zeros_like(kernel).scatter_(1, nearest.indices, nearest.values.clamp(min=0) ** 3)
     links = (links + links.T) / 2
     scale = (links.sum(1) + 1e-4).rsqrt()
-    system = links.mul_(scale).mul_(-SPREAD * scale[:, None]).fill_diagonal_(1)
+    factor = factorise(links.mul_(scale).mul_(-SPREAD * scale[:, None]), links.new_ones(()))
     seeds = torch.cat([one_hot, one_hot.new_zeros(count - len(one_hot), one_hot.shape[1])])
-    received = torch.cholesky_solve(seeds, torch.linalg.cholesky_ex(system).L).clamp(min=0)
+    received = solve(factor, seeds).clamp(min=0)
     return received / received.sum(0)
 
 
@@ -80,8 +80,8 @@ def _ridge(kernel: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Te
     averaging, roots = weights / weights.sum(), weights.sqrt()[:, None]
     system = _centred(kernel, averaging).mul_(roots).mul_(roots.T)
     # Beside a support set that hardly varies, the pool's features are huge, and so is rounding.
-    system.diagonal().add_((ROUNDING * weights @ kernel.diagonal()).clamp(min=RIDGE))
+    factor = factorise(system, (ROUNDING * weights @ kernel.diagonal()).clamp(min=RIDGE))
     centred_targets = roots * (targets - 1 / targets.shape[1])
-    coefficients = roots * torch.cholesky_solve(centred_targets, torch.linalg.cholesky_ex(system).L)
+    coefficients = roots * solve(factor, centred_targets)
     coefficients -= averaging[:, None] * coefficients.sum(0)
     return coefficients, -averaging @ kernel @ coefficients
