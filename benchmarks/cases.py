@@ -33,15 +33,15 @@ def _probe(method: str, title: str, shot: int, *counts: int, **shape: object) ->
 def _probes(gpu: bool) -> list[Case]:
     # The method, its shots, and its `Counts` on a CPU and on a GPU.
     table = [
-        ("firth", 1, (10_000, 4, 256, 64), (10_000, 1, 10_000, 10_000)),
-        ("firth", 5, (10_000, 4, 256, 64), (10_000, 1, 10_000, 10_000)),
-        ("cosine", 1, (10_000, 4, 256, 64), (10_000, 1, 10_000, 10_000)),
-        ("cosine", 5, (10_000, 4, 256, 64), (10_000, 1, 10_000, 10_000)),
-        ("logistic", 1, (10_000, 200, 10_000, 64), (10_000, 50, 10_000, 10_000)),
-        ("logistic", 5, (10_000, 200, 10_000, 64), (10_000, 50, 10_000, 10_000)),
+        ("firth", 1, (10_000, 2, 256, 256), (10_000, 1, 10_000, 10_000)),
+        ("firth", 5, (10_000, 2, 256, 256), (10_000, 1, 10_000, 10_000)),
+        ("cosine", 1, (10_000, 2, 256, 256), (10_000, 1, 10_000, 10_000)),
+        ("cosine", 5, (10_000, 2, 256, 256), (10_000, 1, 10_000, 10_000)),
+        ("logistic", 1, (10_000, 100, 10_000, 512), (10_000, 50, 10_000, 10_000)),
+        ("logistic", 5, (10_000, 100, 10_000, 256), (10_000, 50, 10_000, 10_000)),
         ("dc", 1, (64, 1, 64, 1), (200, 1, 200, 50)),
-        ("ncm", 5, (10_000, 2000, 10_000, 32), (10_000, 1000, 10_000, 10_000)),
-        ("tim", 5, (128, 64, 64, 32), (2048, 2048, 2048, 2048)),
+        ("ncm", 5, (10_000, 2000, 10_000, 16), (10_000, 1000, 10_000, 10_000)),
+        ("tim", 5, (128, 32, 32, 32), (2048, 2048, 2048, 2048)),
     ]
     return [
         _probe(method, f"{shot}-shot", shot, *(on_gpu if gpu else on_cpu))
@@ -75,20 +75,20 @@ def wide_cases() -> list[Case]:
     short = {"lp.epochs": 3}
     extracting = partial(extraction, 84, 16, (4000, 3000))
     return [
-        _probe("protonet", "5-shot", 5, 10_000, 2000, 10_000, 32),
-        _probe("bdcspn", "5-shot", 5, 10_000, 500, 10_000, 16),
+        _probe("protonet", "5-shot", 5, 10_000, 2000, 10_000, 16),
+        _probe("bdcspn", "5-shot", 5, 10_000, 500, 10_000, 32),
         _probe("laplacianshot", "5-shot", 5, 10_000, 200, 4096, 32),
         _probe("ptmap", "5-shot", 5, 2000, 64, 1024, 32),
-        _probe("alpha-tim", "5-shot", 5, 128, 64, 64, 32),
+        _probe("alpha-tim", "5-shot", 5, 128, 32, 32, 32),
         _probe("firth", "1 episode", 1, 1, 1, 1, 1),
-        _probe("firth", "20-way", 1, 200, 1, 32, 16, way=20),
-        _probe("firth", "160-way, 3 epochs", 5, 4, 2, 4, 2, way=160, **short),
-        _probe("firth", "100-shot, 3 epochs", 100, 64, 4, 64, 64, **short),
-        _probe("firth", "2,048-d", 5, 1000, 2, 32, 32, size=2048),
-        _probe("logistic", "100,000 episodes, 384-d", 1, 100_000, 200, 20_000, 128, size=384),
-        _probe("logistic", "160-way", 5, 16, 4, 16, 1, way=160),
-        _probe("logistic", "20-way 20-shot", 20, 100, 20, 100, 4, way=20),
-        _probe("logistic", "100-shot, 2,048-d", 100, 64, 10, 64, 2, size=2048),
+        _probe("firth", "20-way", 1, 200, 1, 64, 64, way=20),
+        _probe("firth", "160-way, 3 epochs", 5, 16, 1, 16, 8, way=160, **short),
+        _probe("firth", "100-shot, 3 epochs", 100, 128, 4, 128, 128, **short),
+        _probe("firth", "2,048-d", 5, 1000, 2, 64, 64, size=2048),
+        _probe("logistic", "100,000 episodes, 384-d", 1, 100_000, 200, 20_000, 512, size=384),
+        _probe("logistic", "160-way", 5, 16, 4, 16, 4, way=160),
+        _probe("logistic", "20-way 20-shot", 20, 100, 10, 100, 2, way=20),
+        _probe("logistic", "100-shot, 2,048-d", 100, 64, 4, 64, 4, size=2048),
         _probe("ncm", "160-way", 5, 200, 100, 200, 1, way=160),
         Case("extract-features, 12 MP JPEG to 84 px", "image", extracting),
         Case("lpftfb, DINOv2-S, 224 px", "epoch", partial(lpftfb, DINOV2_S, 224, 1)),

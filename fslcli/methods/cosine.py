@@ -19,6 +19,8 @@ from fslcli.solvers.span import Span
 SMALL_PROBE, MANY_EPISODES = 400, 32
 """With at most this many weights a probe and at least this many episodes, elementwise arithmetic
 along the episodes is faster than many tiny matrix products."""
+MULTIPLICATIONS_PER_WEIGHT = 50
+"""A step on one weight takes as long as this many multiplications in a large matrix product."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,10 @@ def _train_linear(
     Outside the samples' span, a step only rescales v. So a class's weights are its coordinates in
     the span, then the length of its part outside the span, then its gain.
     """
-    span = Span(l2_normalize(task.support))
+    count, size = task.support.shape[1:]
+    # The span costs count^2 x size multiplications, and shortens the weights in every step.
+    spared = settings.epochs * count / settings.batch * task.ways * (size - count)
+    span = Span(l2_normalize(task.support), count**2 * size < MULTIPLICATIONS_PER_WEIGHT * spared)
     inside = span.project(start.direction)
     outside = (start.gain.square() - inside.square().sum(2)).clamp(min=1e-12).sqrt()
     weights = torch.cat([inside, outside[..., None], start.gain[..., None]], dim=2).permute(1, 2, 0)
@@ -102,17 +107,20 @@ def _train_linear(
     # The share of a gradient that enters the momentum. torch does not dampen the first step.
     scale, undamped = cosine_scale(task.ways), 1.0
     for order in epoch_orders(task, settings):
-        shuffled = samples[order] if along_episodes else span.coordinates[:, order].permute(1, 2, 0)
-        target_batches = targets[order, :, None].split(settings.batch)
-        for batch, target in zip(shuffled.split(settings.batch), target_batches, strict=True):
-            inverse_norm = torch.linalg.vecdot(direction, direction, dim=1).rsqrt_()
+        for rows, target in zip(
+            order.split(settings.batch), targets[order, :, None].split(settings.batch), strict=True
+        ):
             if along_episodes:
+                batch = samples.index_select(0, rows)
+                inverse_norm = torch.linalg.vecdot(direction, direction, dim=1).rsqrt_()
                 dots = (batch[:, None] * spanned).sum(2)
             else:
-                dots = (batch.permute(2, 0, 1) @ spanned.permute(2, 1, 0)).permute(1, 2, 0)
+                batch = span.coordinates.index_select(1, rows)  # The episodes come first here.
+                inverse_norm = direction.permute(2, 0, 1).norm(dim=2).reciprocal_().T
+                dots = (batch @ spanned.permute(2, 1, 0)).permute(1, 2, 0)
             cosines = dots.mul_(inverse_norm)
             errors = (cosines * gain).mul_(scale).softmax(1).sub_(target)
-            errors *= undamped * scale * (1 + settings.firth) / len(batch)
+            errors *= undamped * scale * (1 + settings.firth) / len(rows)
             gain_gradient, gain_per_norm = (errors * cosines).sum(0), gain * inverse_norm
             errors *= gain_per_norm
 
@@ -126,9 +134,7 @@ def _train_linear(
                 for error, sample in zip(errors[:, :, None], batch, strict=True):
                     spanned_momentum.addcmul_(error, sample)
             else:
-                spanned_momentum.permute(2, 0, 1).baddbmm_(
-                    errors.permute(2, 1, 0), batch.permute(2, 0, 1)
-                )
+                spanned_momentum.permute(2, 0, 1).baddbmm_(errors.permute(2, 1, 0), batch)
             weights.sub_(momentum, alpha=settings.lr)
             undamped = 1 - settings.dampening if settings.momentum else 1.0
 
