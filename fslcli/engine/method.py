@@ -31,6 +31,8 @@ class Method:
     """
     weighs_classes: bool = False
     """The method handles classes of unequal size. Otherwise the engine evens them out for it."""
+    has_linear_head: bool = True
+    """False if `fit` is known to return another kind of predictor, which no classifier can hold."""
     revision: int = 1
     """Raise this when the code gives other numbers, so that cached results are not reused."""
     code_hash: str | None = None

@@ -14,7 +14,9 @@ METHODS = {
         f"{CODE}.auto:fit", f"{PHOTOS}:AutoSettings", {"layers", "names", "pool"},
         weighs_classes=True, revision=4,
     ),
-    "tip-adapter": Method(f"{CODE}.tip_adapter:fit", f"{PHOTOS}:TipAdapterSettings", {"names"}),
+    "tip-adapter": Method(
+        f"{CODE}.tip_adapter:fit", f"{PHOTOS}:TipAdapterSettings", {"names"}, has_linear_head=False
+    ),
     "gda": Method(f"{CODE}.gda:fit", f"{PHOTOS}:GdaSettings", {"names"}),
     "ncm": Method(f"{CODE}.ncm:fit", f"{SETTINGS}:NcmSettings", {"base"}),
     "logistic": Method(f"{CODE}.logistic:fit", f"{SETTINGS}:LogisticSettings"),

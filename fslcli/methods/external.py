@@ -26,7 +26,8 @@ def method_from(code: Any) -> tuple[str, Method]:
     if all(callable(getattr(code, name, None)) for name in ("fit", "predict")):
         from fslcli.engine.estimator import fit_estimator
 
-        method = Method(partial(fit_estimator, code), _constructor_settings(code), needs)
+        settings = _constructor_settings(code)
+        method = Method(partial(fit_estimator, code), settings, needs, has_linear_head=False)
     elif inspect.isfunction(code):
         method = Method(code, _annotated_settings(code), needs)
     else:

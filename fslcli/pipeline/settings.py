@@ -91,6 +91,11 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
             f"{name} is transductive here: it needs its queries beforehand, so it cannot make a "
             "classifier."
         )
+    if not method.has_linear_head:
+        raise UserError(
+            f"A classifier file holds a linear head, and {name} gives none. It runs only on "
+            "episodes, as in `fsl benchmark --dataset FOLDER`."
+        )
     cross_validation = build(CrossValidationSettings, {"folds": folds})
     return Config(name, method, settings, cross_validation, True, inputs.settings_toml(), preset)
 

@@ -32,11 +32,12 @@ class PtMapSettings(MethodSettings):
         ge=1,
         le=100_000,
     )
+    queries_in_task: ClassVar[bool] = False
 
     def cost(self, dimension: int) -> tuple[int, int]:
         samples = self.episode.way * (self.episode.shot + self.episode.queries)
-        # A small chunk keeps the episodes' features in a CPU's cache from pass to pass.
-        return 8 * samples * (dimension + samples), 4 * samples**2 * dimension
+        values = super().cost(dimension)[0] + samples * min(samples, dimension)
+        return values, 4 * samples**2 * dimension
 
 
 class AlphaTimSettings(TimSettings):

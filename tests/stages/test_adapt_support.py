@@ -213,3 +213,11 @@ def test_a_table_finds_its_images_under_data(lab, photos, classifier, fsl):
     made = fsl("adapt", lab.backbone, "--support", *flags).path
     assert File(made).fingerprint == File(classifier).fingerprint
     fsl("predict", made, "--evaluate", *flags).refused("trained on all of these")
+
+
+@pytest.mark.parametrize("method", ["tip-adapter", "sklearn.svm:LinearSVC"])
+def test_a_method_without_a_linear_head_is_refused_before_the_work(
+    lab, photos, fsl, workspace, method
+):
+    fsl("adapt", lab.backbone, "--support", photos, "--method", method).refused("linear head")
+    assert not workspace.exists()
