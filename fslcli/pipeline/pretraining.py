@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,11 +36,8 @@ def pretrained_backbone(run: Run, dataset: Dataset, settings: PretrainSettings) 
     first_phase = _first_phase_folder(run, entry)
 
     def make(scratch: Path) -> Content:
-        if run.force and distributed.is_main():
-            shutil.rmtree(first_phase, ignore_errors=True)
-        training = _train(run, images, settings, scratch / CHECKPOINT, first_phase / CHECKPOINT)
-        if distributed.is_main():
-            shutil.rmtree(first_phase, ignore_errors=True)
+        with _holding(run, first_phase):
+            training = _train(run, images, settings, scratch / CHECKPOINT, first_phase / CHECKPOINT)
         curve = {
             name: np.array([epoch[name] for epoch in training.curve]) for name in training.curve[-1]
         }
@@ -89,6 +87,19 @@ def _first_phase_folder(run: Run, entry: Entry[BackboneFile]) -> Path:
     return run.workspace.scratch(run.entry(BackboneFile, "", shared, entry.inputs, "phase").series)
 
 
+@contextmanager
+def _holding(run: Run, first_phase: Path) -> Iterator[None]:
+    """Lock the first phase's folder against other commands, and remove it once the run is over."""
+    if not distributed.is_main():
+        yield
+        return
+    with run.workspace.lock(first_phase.name):
+        if run.force:
+            shutil.rmtree(first_phase, ignore_errors=True)
+        yield
+        shutil.rmtree(first_phase, ignore_errors=True)
+
+
 def _save(training: "Training", checkpoint: Path) -> None:
     if distributed.is_main():
         with replacing(checkpoint) as draft, draft.open("wb") as file:
@@ -122,7 +133,8 @@ def _train(
             training.load(latest if has_latest else first_phase)
             note(f"Resuming in epoch {training.epoch + 1}, after step {training.step}.")
         saved_at, earlier_seconds = time.monotonic(), training.seconds
-        total, done = training.images_before(training.epochs), training.images_seen
+        total = training.images_before(training.epochs)
+        done = training.images_seen
         with progress("Pretraining", total, "image", done, training.cost_of_first) as advance:
             for count in training.run(validation or (lambda encoder: {})):
                 training.seconds = earlier_seconds + time.monotonic() - started

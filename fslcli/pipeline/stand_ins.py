@@ -12,6 +12,7 @@ import numpy as np
 from fslcli.data.catalog import CATALOG, published_splits
 from fslcli.engine.split import LayerGroups, Split, SplitImages
 from fslcli.errors import UserError
+from fslcli.pipeline.class_names import names_in_block
 from fslcli.pipeline.run import Run
 from fslcli.pipeline.settings import Config
 from fslcli.settings.images import SPLITS
@@ -71,7 +72,8 @@ def extracted_shapes(file: FeaturesFile, side: int) -> Shapes:
 
 
 def _stored_shape(file: File, split: str, side: int) -> SplitShape:
-    names, sizes = file.read_names(f"{split}/classes"), np.bincount(file.read(f"{split}/labels"))
+    names = file.read_names(f"{split}/classes")
+    sizes = np.bincount(file.read(f"{split}/labels"))
     return SplitShape(dict(zip(names, sizes.tolist(), strict=True)), side)
 
 
@@ -152,22 +154,17 @@ class StandIn:
         return Learner(config.method, config.settings, lambda: self.encoder), tasks
 
     def _names(self, classes: int) -> "Names | None":
-        from fslcli.engine.task import Names
-        from fslcli.runtime.device import read_only_tensor
-
         info = self.backbone.info if isinstance(self.backbone, BackboneFile) else self.backbone
         if info.text_block is None:
             return None
-        blocks = self.encoder.block_sizes
-        first, length = sum(blocks[: info.text_block]), blocks[info.text_block]
-        embeddings = made_up_features(np.arange(classes), length)
-        embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
-        on_device = read_only_tensor(embeddings, self.encoder.runtime.device)
-        return Names(on_device, slice(first, first + length), CLIP_LOGIT_SCALE)
+        blocks, block = self.encoder.block_sizes, info.text_block
+        vectors = made_up_features(np.arange(classes), blocks[block])
+        return names_in_block(vectors, blocks, block, CLIP_LOGIT_SCALE, self.encoder.runtime)
 
     def _split(self, name: str, least_class_size: int, groups: LayerGroups = ()) -> Split:
         dimension = sum(map(sum, groups)) or self.encoder.dimension
         affordable = MAX_FEATURE_VALUES // (dimension * len(self.shape(name).class_sizes))
         shape = self.shape(name).cut_to(max(least_class_size, affordable))
-        features, images = made_up_features(shape.labels, dimension), SplitImages(shape.images)
+        features = made_up_features(shape.labels, dimension)
+        images = SplitImages(shape.images)
         return Split(features, shape.labels, list(shape.class_sizes), images, groups=groups)
