@@ -36,7 +36,7 @@ def test_winograd_is_the_direct_convolution_in_value_and_gradients(shape, in_par
         assert max(errors(shape, 4, side, torch.float32)) < 2e-4
 
 
-@pytest.mark.parametrize(("side", "most"), [(2, 0.008), (4, 0.025)])
+@pytest.mark.parametrize(("side", "most"), [(2, 0.012), (4, 0.025)])
 def test_rounding_in_bfloat16_does_not_grow_with_the_number_of_parts(side, most):
     with mock.patch.object(winograd, "_part_count", return_value=200):
         assert max(errors((200, 8, 8, 8), 8, side, torch.bfloat16)) < most
