@@ -14,13 +14,20 @@ from torch import Tensor
 
 import fslcli
 from fslcli.data.bank import ImageBank
+from fslcli.data.episodes import Episodes
 from fslcli.engine import teacher
+from fslcli.engine.evaluation import Arrays, Evaluation
 from fslcli.engine.fine_tuning import FineTuner
+from fslcli.engine.learner import Learner
+from fslcli.engine.split import Split, SplitImages
+from fslcli.engine.task_builder import TaskBuilder
+from fslcli.engine.workers import MIN_CUDA_WORKER_STEPS
 from fslcli.methods import METHODS
 from fslcli.models import pretrained
 from fslcli.models.encoder import Encoder
 from fslcli.recipes.loop import Training
 from fslcli.runtime.device import Runtime
+from fslcli.runtime.threads import run_in_parallel
 from fslcli.settings.pretraining import resolve_pretraining
 from fslcli.store.file import File
 from tests.synthetic import CPU, image_task, method_settings, random_encoder, random_images
@@ -107,20 +114,49 @@ def _random_timm_encoder(runtime: Runtime, name: str) -> Encoder:
 
 
 def fine_tuning(
-    runtime: Runtime, method: str, resident: bool = True, dropout: bool = False, timm: str = ""
+    runtime: Runtime,
+    method: str,
+    resident: bool = True,
+    dropout: bool = False,
+    timm: str = "",
+    preset: str = "paper",
 ) -> Tensor:
     """The weights' change in a third episode, by when every step is a replay."""
     short = {"lp": {"epochs": 5}, "ft": {"epochs": 2}}
     if METHODS[method].needs_teacher:
         student = {"steps": 5, "base_batch": 16, "support_batch": 10, "lr": 0.002, "decay": True}
-        short = {"student": student}
+        short = {"student": student | ({"lr": 1e-4} if preset == "fast" else {})}
     spec = SPEC | {"dropout": dropout}
     encoder = _random_timm_encoder(runtime, timm) if timm else random_encoder(runtime, **spec)
-    settings = method_settings(method, 5, 2, 16, **short)
+    settings = method_settings(method, 5, 2, 16, preset, **short)
     tuner = FineTuner(METHODS[method].load(), encoder, 5, settings)
     for episode in range(3):
         tuner.fit(image_task(encoder, 5, 2, 40, episode, resident))
     return weight_change(tuner.student.network, encoder.weights())
+
+
+def on_streams(runtime: Runtime) -> Tensor:
+    """The queries' scores in 12 episodes of `felmi`, with dropout. Graphs run on four streams."""
+    encoder = random_encoder(runtime, **SPEC | {"dropout": True})
+    images = random_images(100, 16)
+    features = encoder.embed(torch.from_numpy(images)).cpu().numpy()
+    split = Split(features, np.arange(100) % 5, list("abcde"), SplitImages(images))
+    student = {"steps": 8, "optimizer": "sgd", "lr": 0.002}
+    settings = method_settings("felmi", 5, 2, 16, "fast", student=student)
+    scores = {}
+
+    class Recording(Evaluation):
+        def outcome(self, numbers: range, episodes: Episodes, logits: Tensor) -> Arrays:
+            scores[numbers.start] = logits.cpu()
+            return super().outcome(numbers, episodes, logits)
+
+    learner = Learner(METHODS["felmi"], settings, lambda: encoder)
+    evaluation = Recording(learner, TaskBuilder(split, split, 0, runtime.device))
+    long_run = 4 * MIN_CUDA_WORKER_STEPS // settings.student.steps
+    workers = evaluation.start_workers(long_run) if runtime.graphs else 1
+    episodes = [range(number, number + 1) for number in range(12)]
+    run_in_parallel(partial(evaluation.run, advance=lambda done: None), episodes, workers)
+    return torch.cat([scores[number] for number in range(12)])
 
 
 def _training(runtime: Runtime, image_count: int, given: dict) -> Training:
@@ -197,6 +233,9 @@ def checks(gpu: Runtime, memory: int) -> Iterator[Check]:
     }
     for timm in ("test_vit", "vit_small_patch16_dinov3"):  # The second cannot be captured.
         tunings[f"lpftfb on {timm}"] = partial(fine_tuning, method="lpftfb", timm=timm)
+    for name in ("lpftfb", "felmi"):
+        tunings[f"fast {name}"] = partial(fine_tuning, method=name, preset="fast")
+    tunings["fast lpftfb on test_vit"] = partial(tunings["fast lpftfb"], timm="test_vit")
     for name, work in tunings.items():
         yield Check(f"{name}, eager", work, eager, CPU, 0.05)
         yield Check(f"{name}, graph against eager", work, exact, eager, 0.05)
@@ -206,6 +245,9 @@ def checks(gpu: Runtime, memory: int) -> Iterator[Check]:
     yield Check("felmi, images on the host", work, exact, CPU, 0.05)
     work = partial(fine_tuning, method="felmi", dropout=True)
     yield Check("felmi with dropout, graph against eager", work, exact, eager, 0.05)
+    yield Check(
+        "felmi on four streams, against one episode at a time", on_streams, exact, eager, 0.01
+    )
 
     recipes = [("ce", "sgd"), ("ce", "muon"), ("skd", "sgd"), ("ier", "sgd"), ("s2m2", "adam")]
     for recipe, optimizer in recipes:

@@ -19,7 +19,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -85,10 +84,7 @@ def run_isolated(
 
 
 def _timings() -> Iterator[Outcome]:
-    chosen = [
-        case for case in cases(gpu=True) if case.baseline != "EasyFSL" or find_spec("easyfsl")
-    ]
-    for name, error in speed.report(chosen, rounds=1).items():
+    for name, error in speed.report(cases(gpu=True), rounds=1).items():
         yield Outcome(f"timing of {name}", False, error)
 
 

@@ -377,10 +377,10 @@ _SHORT = {"steps": 40, "base_batch": 50, "support_batch": 25, "from_teacher": Tr
 _FAST_OWN = _SHORT | {
     "cache": True,
     "frozen_share": 0.5,
-    "steps": 24,
+    "steps": 34,
     "base_batch": 8,
     "optimizer": "adam",
-    "lr": 3.5e-4,
+    "lr": 2.7e-4,
     "head_lr": 0.005,
     "momentum": 0.8,
     "support_weight": 2.0,
@@ -411,7 +411,7 @@ class HallucinationSettings(TeacherSettings):
         if context.fast_own_network:
             student = _FAST_OWN
             if context.is_support:  # A pool of a few dozen images gives poor statistics.
-                student = student | {"lr": 2e-4, "batch_statistics": False}
+                student = student | {"lr": 1.5e-4, "batch_statistics": False}
         elif context.preset == "fast":
             student = _FAST_TIMM
         elif context.pretrained_on == "glyphs":
