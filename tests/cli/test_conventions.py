@@ -11,7 +11,7 @@ import typer
 
 from fslcli.cli import app
 from fslcli.store.file import File
-from tests.conftest import TINY, as_flags, quick, shell
+from tests.conftest import ROOT, TINY, as_flags, quick, shell
 from tests.processes import start
 
 COMMANDS = typer.main.get_command(app).commands
@@ -38,9 +38,8 @@ def test_five_stages_chain_in_a_pipe_and_then_return_from_the_cache_without_torc
     [row] = json.loads(first.out)["rows"]
     assert (row["method"], row["way"], row["shot"], row["episodes"]) == ("felmi", 3, 2, 2)
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
-    assert shell(pipeline, env=os.environ | {"PYTHONPATH": str(tmp_path)}) == type(first)(
-        0, first.out, ""
-    )
+    again = shell(pipeline, env=os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"})
+    assert (again.code, again.out, again.err) == (0, first.out, "")
 
 
 def test_help_imports_nothing_heavy():
