@@ -193,10 +193,6 @@ class TeacherEvaluation(Evaluation):
         by_memory = CHUNK_BASE_LOGITS // (settings.episode.way * len(base.features))
         return max(1, min(by_time, by_memory))
 
-    def start_workers(self, chunks: int) -> int:
-        is_cuda = self.tasks.device.type == "cuda"
-        return 1 if is_cuda else max(1, min(torch.get_num_threads(), chunks))
-
     def _run_batch(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
         episodes, task = self.draw(numbers)
         head, settings = self.fit(task, advance), self.learner.settings

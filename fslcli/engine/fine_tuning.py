@@ -215,7 +215,8 @@ class FineTuner:
         """Do now what cannot be done beside other threads' episodes."""
         self.seeds_global_rng = False
         if self.train_step.graphed:
-            self.train(task, most_steps=CAPTURE_STEPS)
+            with self._explaining_memory_errors():
+                self.train(task, most_steps=CAPTURE_STEPS)
             self.train_step.graphed.may_capture = False
         self.runtime.wait()
 
@@ -228,7 +229,7 @@ class FineTuner:
         """Take an episode's steps. `advance` is called with each one's share of the episode."""
         seed = task.rng.integer("dropout")
         seeding = self.runtime.seeded(seed) if self.seeds_global_rng else nullcontext()
-        with self._explaining_memory_errors(), seeding, torch.enable_grad():
+        with seeding, torch.enable_grad():
             steps, batches = self._start(task)
             for step, batch in enumerate(islice(batches, most_steps)):
                 stop_if_cancelled()
@@ -239,7 +240,8 @@ class FineTuner:
 
     def fit(self, task: Task, advance: Callable[[float], None] = lambda share: None) -> LinearHead:
         """The episode's head, for features from `objective.embed` until the next episode."""
-        self.train(task, advance)
+        with self._explaining_memory_errors():
+            self.train(task, advance)
         is_bounded = _norm(self.student) < DIVERGED_GROWTH * self.pretrained_norm
         if not (self.train_step.loss_sum.isfinite() & is_bounded):
             raise UserError(

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -74,40 +74,39 @@ def seconds_for_episodes(
 
 
 def _fine_tuning_seconds(evaluation: Evaluation, count: int) -> float:
-    """Run an episode twice on each worker, with most steps left out. The first time warms up."""
-    learner, schedules = evaluation.learner, list[_ShortSchedule]()
-    is_warm = False
+    """Run two episodes on each worker, with most of their steps left out. The first warms up."""
+    learner, is_warm = evaluation.learner, False
+    schedules: list[_ShortSchedule] = []
 
     class Shortened(learner.method.load()):  # type: ignore[misc]
         def start(self, task: Task) -> Schedule:
             schedules.append(short := _ShortSchedule(self.student.runtime, is_warm))
             return short.shorten(super().start(task))
 
-    def run_on_all_workers() -> None:
-        schedules.clear()
-        run_in_parallel(
-            partial(evaluation.run, advance=lambda done: None), [episode] * workers, workers
-        )
+    def run(number: int) -> None:
+        evaluation.run(range(number, number + 1), lambda done: None)
 
-    learner.method, episode = (
-        replace(learner.method, code=Shortened),
-        _typical_episode(evaluation, count),
-    )
+    learner.method = replace(learner.method, code=Shortened)
+    typical = _typical_episodes(evaluation, count)
     start = timing.clock()
     workers = evaluation.start_workers(count)
-    run_on_all_workers()
-    first, left_out_of_first, is_warm = timing.clock() - start, schedules[0].steps_left_out, True
-    second = timing.timed(run_on_all_workers)
-    step = statistics.fmean(schedules[0].step_seconds or [0.0])
-    later = second + step * schedules[0].steps_left_out
+    run_in_parallel(run, islice(typical, workers), workers)
+    first, left_out_of_first = timing.clock() - start, schedules[-1].steps_left_out
+    is_warm = True
+    second = timing.timed(lambda: run_in_parallel(run, islice(typical, workers), workers))
+    step = statistics.fmean(schedules[-1].step_seconds or [0.0])
+    later = second + step * schedules[-1].steps_left_out
     return first + step * left_out_of_first + later * (math.ceil(count / workers) - 1)
 
 
-def _typical_episode(evaluation: Evaluation, count: int) -> range:
-    """Where episodes vary in shape, one whose support set is close to the mean size."""
+def _typical_episodes(evaluation: Evaluation, count: int) -> Iterator[int]:
+    """Where episodes vary in shape, those whose support sets are closest to the mean size.
+
+    They are different ones, since a repeated episode would find all its images cached.
+    """
     episodes = [range(number, number + 1) for number in range(min(count, SAMPLED_EPISODES))]
     sizes = np.array([evaluation.sampler.draw(episode).support.size for episode in episodes])
-    return episodes[int(np.abs(sizes - sizes.mean()).argmin())]
+    return cycle(np.abs(sizes - sizes.mean()).argsort(kind="stable").tolist())
 
 
 class _ShortSchedule:

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 import psutil
 import torch
 
+from fslcli.engine.fine_tuning import EpisodeNeeds
 from fslcli.engine.learner import Learner
 from fslcli.engine.task import Task
 
@@ -26,25 +27,15 @@ BYTES_PER_CORE = 2**30
 class Workers:
     def __init__(self, learner: Learner, task: Task, episodes: int) -> None:
         """`task` is a typical episode, on which the memory of a worker is measured."""
-        device, tuner = learner.encoder.runtime.device, learner.tuner
-        needs = tuner.trial(learner.prepared(task))
-        if device.type == "cuda":
-            memory = min(torch.cuda.mem_get_info(device)[0] // 2, CUDA_WORKERS_BYTES)
-            most = min(MAX_CUDA_WORKERS, episodes, episodes * needs.steps // MIN_CUDA_WORKER_STEPS)
-        else:
-            cores = torch.get_num_threads()
-            most = min(cores, episodes)
-            memory = min(psutil.virtual_memory().available // 2, cores * BYTES_PER_CORE)
-        self.count = 1 if needs.global_rng else max(1, min(most, memory // needs.memory))
-        if device.type == "cpu":  # Of the counts that fit, one that leaves the fewest cores idle.
-            self.count = min(range(self.count, self.count // 2, -1), key=lambda n: cores % n)
-
+        device = learner.encoder.runtime.device
+        task = learner.prepared(task)
+        self.count = _worker_count(learner.tuner.trial(task), episodes, device)
         self._idle: SimpleQueue[tuple[Learner, torch.cuda.Stream | None]] = SimpleQueue()
         if self.count == 1:
             self._idle.put((learner, None))
             return
         for worker in [learner, *(learner.sibling() for _ in range(self.count - 1))]:
-            worker.tuner.prepare_for_threads(learner.prepared(task))
+            worker.tuner.prepare_for_threads(task)
             self._idle.put((worker, torch.cuda.Stream() if device.type == "cuda" else None))
 
     @contextmanager
@@ -63,3 +54,18 @@ class Workers:
 
 def max_workers(device: torch.device) -> int:
     return MAX_CUDA_WORKERS if device.type == "cuda" else torch.get_num_threads()
+
+
+def _worker_count(needs: EpisodeNeeds, episodes: int, device: torch.device) -> int:
+    if needs.global_rng:
+        return 1
+    most = min(max_workers(device), episodes)
+    if device.type == "cuda":
+        memory = min(torch.cuda.mem_get_info(device)[0] // 2, CUDA_WORKERS_BYTES)
+        worthwhile = episodes * needs.steps // MIN_CUDA_WORKER_STEPS
+        return max(1, min(most, memory // needs.memory, worthwhile))
+    cores = torch.get_num_threads()
+    memory = min(psutil.virtual_memory().available // 2, cores * BYTES_PER_CORE)
+    fitting = max(1, min(most, memory // needs.memory))
+    # Workers get equal numbers of cores, so a slightly lower count may leave fewer cores idle.
+    return min(range(fitting, fitting // 2, -1), key=lambda count: cores % count)
