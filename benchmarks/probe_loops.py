@@ -7,6 +7,7 @@ The tuned loops are batched over episodes, and use autograd, fused optimisers an
 cached for a whole run. The authors' loops follow the published code.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,8 @@ class Job:
     base_features: np.ndarray
     base_labels: np.ndarray
     device: torch.device
+    base_statistics: Callable[[], tuple[np.ndarray, np.ndarray]]
+    """For `authors_dc`. They outlive the job, since its few episodes stand for a long run."""
     episodes: range = range(0)
     """The numbers of the episodes that a loop is given now."""
     _factors: dict[int, Tensor] = field(default_factory=dict)
@@ -61,10 +64,6 @@ class Job:
     @cached_property
     def base_means(self) -> Tensor:
         return torch.stack([rows.mean(0) for rows in self.base_classes])
-
-    @cached_property
-    def base_statistics(self) -> tuple[np.ndarray, np.ndarray]:
-        return oracles.base_statistics(self.base_features, self.base_labels)
 
     def base_factor(self, label: int) -> Tensor:
         """The upper Cholesky factor of a base class's covariance."""
@@ -261,9 +260,8 @@ def laplacianshot(job: Job, support: Tensor, query: Tensor) -> Tensor:
 def authors_cosine(job: Job, support: Tensor, query: Tensor) -> Tensor:
     direction, orders = job.cosine_start(support)
     head = oracles.CosineHead(support.shape[2], job.way, direction[0]).to(job.device)
-    return oracles.linear_probe(head, support[0], job.classes, orders, job.settings.lp)(query[0])[
-        None
-    ]
+    oracles.linear_probe(head, support[0], job.classes, orders, job.settings.lp)
+    return head(query[0])[None]
 
 
 def authors_logistic(job: Job, support: Tensor, query: Tensor) -> Tensor:
@@ -276,7 +274,7 @@ def authors_dc(job: Job, support: Tensor, query: Tensor) -> Tensor:
         support[0].cpu().numpy(),
         job.classes.cpu().numpy(),
         query[0].cpu().numpy(),
-        job.base_statistics,
+        job.base_statistics(),
         job.settings.dc.model_copy(update={"power": 1.0}),  # `prepare` has applied it.
         np.random.default_rng(job.episodes.start),
     )

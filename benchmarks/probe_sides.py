@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 import fslcli
@@ -19,6 +20,7 @@ from benchmarks import probe_loops as loops
 from benchmarks.sides import Bench, Done, Sides
 from fslcli.data.episodes import Sampler
 from fslcli.store.file import File
+from tests import oracles
 from tests.synthetic import method_settings
 
 Loop = Callable[[loops.Job, Tensor, Tensor], Tensor]
@@ -59,7 +61,7 @@ class Counts(NamedTuple):
     authors: int
     tuned: int
     chunk: int
-    """How many of them the tuned loop takes at once: the quickest power of two."""
+    """How many of them the tuned loop takes at once: the quickest of those that were tried."""
 
 
 @cache
@@ -87,6 +89,8 @@ def probe(
     settings, labels = method_settings(method, way, shot, **changes), splits["novel"][1]
     scored, peers = min(counts.ours, counts.authors, counts.tuned), PEERS[method]
 
+    statistics = cache(partial(oracles.base_statistics, *splits["base"]))
+
     # Each side writes its input in its first run, which is not timed.
     @cache
     def features_file() -> Path:
@@ -112,7 +116,7 @@ def probe(
 
     def run(loop: Loop, count: int, chunk: int) -> Done:
         base, novel = (np.load(array_file(name), mmap_mode="c") for name in splits)
-        job = loops.Job(method, settings, base, splits["base"][1], bench.device)
+        job = loops.Job(method, settings, base, splits["base"][1], bench.device, statistics)
         features = job.prepare(torch.as_tensor(novel, device=bench.device))
         names = list(map(str, range(labels.max() + 1)))
         episodes = Sampler(labels, names, settings.episode).draw(range(count))
@@ -132,9 +136,10 @@ def probe(
         np.save(bench.folder / "predicted.npy", predicted)
         return Done(count, 100 * (predicted[:scored] == labels[episodes.query[:scored]]).mean())
 
-    authors_chunk = counts.authors if peers.baseline == BATCHED else 1
-    return (
-        ours,
-        partial(run, peers.authors, counts.authors, authors_chunk),
-        partial(run, peers.tuned, counts.tuned, counts.chunk),
-    )
+    def authors() -> Done:
+        # On problems this small, scikit-learn is quicker on one thread.
+        with threadpool_limits(1 if peers.baseline == "scikit-learn" else None):
+            chunk = counts.authors if peers.baseline == BATCHED else 1
+            return run(peers.authors, counts.authors, chunk)
+
+    return ours, authors, partial(run, peers.tuned, counts.tuned, counts.chunk)
