@@ -142,7 +142,7 @@ def intervals_and_rejection(sets: list[ImageSet]) -> None:
             if images.labels.max() + 1 >= len(sizes)
         ]
         covers, lost, others = 100 * np.transpose(by_set)
-        rejected = f"{np.nanmean(others):.0f}"
+        rejected = "-" if np.isnan(others).all() else f"{np.nanmean(others):.0f}"
         print_row(", ".join(map(str, sizes)), *spread(covers, min), *spread(lost, max), rejected)
 
 
