@@ -27,7 +27,6 @@ lint: install
 bench: install
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.presets
 
 # Installs nothing: it takes the environment's Python if there is one, and otherwise the machine's.
 gpu-check:

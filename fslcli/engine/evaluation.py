@@ -67,15 +67,15 @@ class Evaluation:
 
     def start_workers(self, chunks: int) -> int:
         """Get ready for this many chunks, and say how many threads may call `run` at once."""
+        device, episode = self.tasks.device, self.learner.settings.episode
         if not self.learner.method.fine_tunes:  # A probe alone cannot keep several cores busy.
-            is_cuda = self.tasks.device.type == "cuda"
-            return 1 if is_cuda else max(1, min(torch.get_num_threads(), MAX_PROBE_WORKERS, chunks))
-        if (
-            min(max_workers(self.tasks.device), chunks) <= 1
-            or self.learner.settings.episode.varying
-        ):
+            most = 1 if device.type == "cuda" else min(torch.get_num_threads(), MAX_PROBE_WORKERS)
+            return max(1, min(most, chunks))
+        # Rounding depends on a worker's number of cores, so a resumed run takes as many as before.
+        episodes = chunks if device.type == "cuda" else episode.count
+        if min(max_workers(device), episodes) <= 1 or episode.varying:
             return 1
-        self._workers = Workers(self.learner, self.draw(range(1))[1], chunks)
+        self._workers = Workers(self.learner, self.draw(range(1))[1], episodes)
         return self._workers.count
 
     def draw(self, numbers: range) -> tuple[Episodes, Task]:

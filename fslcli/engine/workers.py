@@ -65,7 +65,7 @@ def _worker_count(needs: EpisodeNeeds, episodes: int, device: torch.device) -> i
         worthwhile = episodes * needs.steps // MIN_CUDA_WORKER_STEPS
         return max(1, min(most, memory // needs.memory, worthwhile))
     cores = torch.get_num_threads()
-    memory = min(psutil.virtual_memory().available // 2, cores * BYTES_PER_CORE)
+    memory = min(psutil.virtual_memory().total // 3, cores * BYTES_PER_CORE)
     fitting = max(1, min(most, memory // needs.memory))
     # Workers get equal numbers of cores, so a slightly lower count may leave fewer cores idle.
     return min(range(fitting, fitting // 2, -1), key=lambda count: cores % count)

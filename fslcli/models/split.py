@@ -44,7 +44,7 @@ def _class_token_layers(network: Any) -> list[nn.Module]:
     last = network.blocks[-1]
     if network.global_pool != "token" or network.attn_pool is not None or type(last) is not Block:
         return []
-    return [last.attn.proj, last.norm2]
+    return [last.get_submodule("attn.proj"), last.norm2]
 
 
 class SplitNetwork:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fslcli
-from benchmarks import launches
 from fslcli.data import bank
 from fslcli.engine.evaluation import Evaluation
 from fslcli.methods import METHODS
@@ -15,6 +14,7 @@ from fslcli.recipes import RECIPES
 from fslcli.store.file import File
 from tests.conftest import TINY, quick
 from tests.mock_gpu import MockGpu
+from tests.runtime import launches
 
 pytestmark = pytest.mark.usefixtures("made_up_names")
 
@@ -130,5 +130,5 @@ def test_an_episodes_scores_do_not_depend_on_its_chunk(lab, method, tolerance):
 
 @pytest.mark.parametrize(("method", "short"), [("lpftfb", {"lp.epochs": 100}), ("dc", {})])
 def test_episodes_that_are_fitted_together_take_a_tenth_of_the_launches(method, short):
-    alone, together = (launches.count(method, 1, count, 1, **short)[0] for count in (1, 32))
+    alone, together = (launches.count(method, 1, count, 1, **short) for count in (1, 32))
     assert together < alone / 10
