@@ -16,6 +16,7 @@ from fslcli.models.split import SplitNetwork
 MAX_VALUES = 2**28
 """The most activations in one table or cache: 1 GiB in float32. Others are computed when needed."""
 CACHED_BATCH_PIXELS = 2**13
+"""The size of a batch of images that the cache lacks. It is small, since few may be missing."""
 
 Lookup = Callable[[Tensor], Tensor]
 """From row numbers, on the device, to those images' activations."""
@@ -34,6 +35,7 @@ class ActivationCache:
 
     def __init__(self) -> None:
         self.by_image: dict[bytes, Tensor] = {}
+        """Activations by the hash of an image's pixels."""
         self.base_sample: BaseSample | None = None
         self.lock = Lock()
 

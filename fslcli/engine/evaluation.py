@@ -27,8 +27,8 @@ CHUNK_VALUES, CHUNK_OPERATIONS, MAX_CHUNK_EPISODES = 2**24, 2**36, 8192
 """Limits on a probe's chunk of episodes on a CPU. An interruption loses the current chunk."""
 CUDA_FACTOR = 16
 """On a GPU, a chunk may hold this many times the values, and its square times the operations."""
-PROBE_BLOCK_EPISODES = 32
-"""A CPU fits a fine-tuning method's probes for this many episodes at once."""
+PROBE_BLOCK_EPISODES = 256
+"""A fine-tuning method's probes are fitted for up to this many episodes at once."""
 MAX_PROBE_WORKERS = 4
 """More threads would only wait for Python's interpreter lock."""
 CHUNK_BASE_LOGITS = 2**25
@@ -57,13 +57,13 @@ class Evaluation:
             return 1
         if self.learner.settings.episode.varying:
             return VARYING_CHUNK_EPISODES
-        return self._probes_at_once(MAX_CHUNK_EPISODES)
+        return self._probes_at_once()
 
-    def _probes_at_once(self, most_on_cpu: int) -> int:
+    def _probes_at_once(self) -> int:
         scale = CUDA_FACTOR if self.tasks.device.type == "cuda" else 1
         values, operations = self.learner.settings.cost(self.tasks.split.features.shape[1])
         by_time = scale * CHUNK_OPERATIONS // max(operations, 1)
-        return max(1, scale * min(CHUNK_VALUES // values, by_time, most_on_cpu))
+        return max(1, scale * min(CHUNK_VALUES // values, by_time, MAX_CHUNK_EPISODES))
 
     def start_workers(self, chunks: int) -> int:
         """Get ready for this many chunks, and say how many threads may call `run` at once."""
@@ -117,7 +117,7 @@ class Evaluation:
         """
         with self._probes_lock:
             if number not in self._probes:
-                size = self._probes_at_once(PROBE_BLOCK_EPISODES)
+                size = min(self._probes_at_once(), PROBE_BLOCK_EPISODES)
                 first = number - number % size
                 block = range(first, first + size)
                 drawn = self.sampler.draw(block)

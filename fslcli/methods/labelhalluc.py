@@ -24,6 +24,7 @@ from fslcli.models.losses import distillation
 from fslcli.settings.methods import HallucinationSettings
 
 ADAM_BETA_2 = 0.99
+"""Lower than torch's default, to suit schedules of a few dozen steps."""
 
 
 class StudentBatch(NamedTuple):
