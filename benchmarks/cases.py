@@ -51,7 +51,7 @@ def _probes(gpu: bool) -> list[Case]:
 
 def _networks(gpu: bool) -> list[Case]:
     """A CPU times a part of each long loop."""
-    labelling = partial(pseudolabelling, *((150, 9600) if gpu else (2, 256)))
+    labelling = partial(pseudolabelling, *((150, 9600) if gpu else (4, 512)))
     made = [Case("pseudolabel", "episode", labelling)]
     for size in (32, 84) if gpu else (32,):
         tuning = partial(lpftfb, "wrn28", size, 300 if gpu else 3)
@@ -61,7 +61,7 @@ def _networks(gpu: bool) -> list[Case]:
             made.append(Case(f"{name}, ResNet-12, {size} px", "step", student))
         training = partial(pretraining, size, 100 if gpu else 3)
         made.append(Case(f"pretrain, ResNet-12, {size} px", "image", training))
-    extracting = partial(extraction, 84, 2000 if gpu else 96, (500, 375))
+    extracting = partial(extraction, 84, 2000 if gpu else 296, (500, 375))
     return [*made, Case("extract-features, 500x375 JPEG to 84 px", "image", extracting)]
 
 

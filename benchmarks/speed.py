@@ -1,9 +1,10 @@
-"""Times each case beside two baselines: python -m benchmarks.speed [WORD ...]
+"""Times each case beside two baselines: python -m benchmarks.speed [--precision P] [WORD ...]
 
 Words choose cases by name. The sides take turns, each in its own process. Ours and the tuned loop
 have the command line's allocator settings, and the authors' way has the defaults.
 """
 
+import argparse
 import contextlib
 import io
 import multiprocessing
@@ -38,10 +39,10 @@ _prepared: dict[str, Callable[[], Done]] = {}
 """In a side's process: its function for the current case."""
 
 
-def _prepare(case: Case, folder: Path, side: int) -> None:
+def _prepare(case: Case, folder: Path, side: int, precision: str) -> None:
     _prepared.clear()
     folder.mkdir()
-    runtime = choose_runtime()
+    runtime = choose_runtime(precision=precision)
     if side == AUTHORS and runtime.cuda:
         torch.backends.cudnn.allow_tf32 = True  # This is torch's default.
     with contextlib.redirect_stderr(io.StringIO()):
@@ -57,12 +58,13 @@ def _run(name: str) -> tuple[float, Done]:
 
 
 def _measure(
-    case: Case, processes: list[ProcessPoolExecutor], rounds: int
+    case: Case, processes: list[ProcessPoolExecutor], rounds: int, precision: str
 ) -> list[tuple[float, Done]]:
     """For each side, the median seconds of one unit and the last outcome."""
     with tempfile.TemporaryDirectory() as folder:
         preparing = [
-            processes[side].submit(_prepare, case, Path(folder, str(side)), side) for side in SIDES
+            processes[side].submit(_prepare, case, Path(folder, str(side)), side, precision)
+            for side in SIDES
         ]
         for future in preparing:
             future.result()
@@ -104,9 +106,9 @@ def _new_processes() -> list[ProcessPoolExecutor]:
     ]
 
 
-def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
+def report(chosen: list[Case], rounds: int = ROUNDS, precision: str = "auto") -> dict[str, str]:
     """Print a table, and return the error of each case that failed."""
-    runtime = choose_runtime()
+    runtime = choose_runtime(precision=precision)
     ceiling = convolution_ceiling(runtime)
     hardware = f"{platform.machine()}, {CORES} cores, {torch.backends.cpu.get_cpu_capability()}"
     print(f"{hardware}; {runtime.provenance()}; median of {rounds}")
@@ -114,7 +116,7 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
     processes, errors = _new_processes(), {}
     for case in chosen:
         try:
-            times, outcomes = zip(*_measure(case, processes, rounds), strict=True)
+            times, outcomes = zip(*_measure(case, processes, rounds, precision), strict=True)
         except Exception as error:  # An error can leave CUDA unusable in its process.
             errors[case.name] = repr(error)
             print_row(case.name, f"failed: {type(error).__name__}")
@@ -139,6 +141,11 @@ def report(chosen: list[Case], rounds: int = ROUNDS) -> dict[str, str]:
 
 if __name__ == "__main__":
     every = cases(torch.cuda.is_available()) + wide_cases()
-    words = sys.argv[1:]
+    parser = argparse.ArgumentParser()
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--precision", default="auto", help="of our networks and the tuned loops'")
+    arguments = parser.parse_args()
+    words = arguments.words
     matching = [case for case in every if not words or any(word in case.name for word in words)]
-    sys.exit("\n".join(f"{name}: {error}" for name, error in report(matching).items()) or 0)
+    errors = report(matching, precision=arguments.precision)
+    sys.exit("\n".join(f"{name}: {error}" for name, error in errors.items()) or 0)

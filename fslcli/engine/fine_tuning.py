@@ -18,6 +18,7 @@ from fslcli.errors import UserError
 from fslcli.models.dropout import RandomLayer
 from fslcli.models.encoder import Encoder
 from fslcli.models.split import split_before_trained_layers
+from fslcli.runtime.device import mkl_is_slow
 from fslcli.runtime.memory import advise_if_out_of_memory
 from fslcli.runtime.threads import stop_if_cancelled
 from fslcli.runtime.train_step import TrainStep
@@ -145,6 +146,14 @@ def freeze(modules: Iterable[nn.Module]) -> None:
             parameter.requires_grad_(False)
 
 
+def _unfuse_attention(student: Encoder) -> None:
+    """Have timm's trained attention layers use plain products. torch's fused kernel calls MKL."""
+    for module in student.modules():
+        is_trained = any(parameter.requires_grad for parameter in module.parameters())
+        if is_trained and hasattr(module, "fused_attn"):
+            vars(module)["fused_attn"] = False
+
+
 class FineTuner:
     """Fine-tunes a copy of the backbone, starting each episode from the pretrained weights."""
 
@@ -160,6 +169,8 @@ class FineTuner:
         with self.runtime.seeded(0):
             self.objective = objective(self.student, ways, settings).to(self.runtime.device)
         optimizer = self.objective.optimizer()
+        if not self.runtime.cuda and mkl_is_slow():
+            _unfuse_attention(self.student)
         network = split_before_trained_layers(self.student)
         self.objective.front = FrozenFront(network, cache or ActivationCache())
 

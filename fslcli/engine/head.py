@@ -32,7 +32,7 @@ class Transform:
         if self.centre is not None:
             features = features - self.centre
         if self.power != 1:
-            features = features.abs().pow(self.power).copysign(features)
+            features = features.sign() * features.abs().pow(self.power)  # ONNX has no copysign.
         if self.blocks:
             blocks = features.split(self.blocks, dim=-1)
             return torch.cat([l2_normalize(block) for block in blocks], dim=-1)

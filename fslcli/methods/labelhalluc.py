@@ -98,10 +98,8 @@ class LabelHallucination(Objective):
             {"params": list(self.head.parameters()), "lr": settings.head_lr},
         ]
         if settings.optimizer == "adam":
-            betas, capturable = (
-                (settings.momentum, ADAM_BETA_2),
-                self.student.runtime.replays_graphs,
-            )
+            betas = settings.momentum, ADAM_BETA_2
+            capturable = self.student.runtime.replays_graphs
             return torch.optim.Adam(groups, betas=betas, fused=True, capturable=capturable)
         return torch.optim.SGD(
             groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True
@@ -116,7 +114,7 @@ class LabelHallucination(Objective):
         return 0.0
 
     def start(self, task: Task) -> Schedule:
-        assert task.teacher and task.base
+        assert task.teacher
         if self.settings.student.from_teacher:
             weight, bias = task.teacher.weight, task.teacher.bias
         else:
@@ -126,7 +124,10 @@ class LabelHallucination(Objective):
         self.head.bias.copy_(bias[0])
         self.student.train(self.settings.student.batch_statistics)
         freeze(self.frozen)
+        return self._schedule(task)
 
+    def _schedule(self, task: Task) -> Schedule:
+        assert task.teacher and task.base
         settings, random = self.settings.student, task.rng.generator("student")
         base, base_activations = task.base, None
         if settings.cache:

@@ -56,7 +56,9 @@ class Lpftfb(Objective):
             layer.weight.requires_grad_(True)
         freeze(self.early)
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return torch.optim.SGD(trained, self.settings.ft.lr, self.settings.ft.momentum, fused=True)
+        # On a CPU, the fused step makes a needless copy of each channels-last gradient.
+        fused = self.student.runtime.device.type != "cpu"
+        return torch.optim.SGD(trained, self.settings.ft.lr, self.settings.ft.momentum, fused=fused)
 
     @staticmethod
     def fit_probes(episodes: Task, settings: LpftSettings) -> list[cosine.CosineProbe]:

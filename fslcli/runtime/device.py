@@ -116,6 +116,12 @@ def _gpu(name: str) -> torch.device:
     return torch.device("cuda", distributed.local_rank() if index is None else index)
 
 
+def mkl_is_slow() -> bool:
+    """On AMD's CPUs with AVX-512, MKL's matrix products take twice as long as oneDNN's."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("sse4a") and cpu["avx512_f"])  # Only AMD has SSE4a.
+
+
 def _set_up_gpu(device: torch.device) -> None:
     if problem := _cuda_problem(device):
         raise UserError(f"There is no {device} that torch can use: {problem} Use --device cpu.")

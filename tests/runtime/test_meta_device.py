@@ -18,6 +18,7 @@ from fslcli.recipes import RECIPES
 from fslcli.recipes.loop import Training
 from fslcli.runtime.device import Runtime
 from fslcli.settings.pretraining import resolve_pretraining
+from tests.mock_gpu.device import HostGenerator
 from tests.synthetic import image_task, method_settings, random_encoder, random_images
 
 META = Runtime(torch.device("meta"))
@@ -50,6 +51,11 @@ def fused_optimisers_on_meta(monkeypatch):
             "_device_dtype_check_for_fused",
             lambda *_, **__: None,
         )
+
+
+@pytest.fixture(autouse=True)
+def generators_on_the_host(monkeypatch):
+    monkeypatch.setattr(torch, "Generator", HostGenerator)  # The meta device has none.
 
 
 def record(step, *batch):
