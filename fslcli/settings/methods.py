@@ -311,10 +311,9 @@ class TeacherSettings(MethodSettings):
         if context.fast_own_network:
             augmentation |= {"pad": context.size // 16, "jitter": 0.0}
         rows_per_class = 25
-        if context.preset == "fast" and not context.pretrained_on:
-            rows_per_class = 10  # On a large network, more would cost more than the student does.
-        elif context.preset == "fast" and not context.is_support:
-            rows_per_class = 50
+        if context.preset == "fast" and not context.is_support:
+            # On a timm model, more than 10 would cost more than the student does.
+            rows_per_class = 50 if context.pretrained_on else 10
         rows = rows_per_class * max(context.way, 5)
         if context.is_support:
             rows = min(rows, MAX_SUPPORT_TEACHER_ROWS)
