@@ -1,12 +1,13 @@
 """Times an episode of `--preset fast` beside another version's, through the command line.
 
-    python -m benchmarks.presets WORKSPACE OTHER_CHECKOUT [METHOD ...] [-- ADAPT_FLAG ...]
+    python -m benchmarks.presets WORKSPACE OTHER_CHECKOUT METHOD ... [--shots K ...] [--episodes N]
 
 The workspace holds one features file that both versions can read, with its backbone and images.
 Each version works in a copy. The times are those that the results files record, so they include
 the teachers and the filling of caches, but not Python's start.
 """
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -16,9 +17,11 @@ from pathlib import Path
 
 import h5py
 
+from benchmarks.tables import print_header, print_row
+
 THIS_CHECKOUT = Path(__file__).parents[1]
-EPISODES = {"lpftfb": (200, 6), "labelhalluc": (16, 1), "felmi": (16, 1)}
-"""For this version and for the other, whose episodes share nothing and all take as long."""
+OTHER_EPISODES = {"lpftfb": 4, "labelhalluc": 1, "felmi": 1}
+"""The episodes of release 1.0.0 share nothing, so few are enough."""
 
 
 def seconds_per_episode(checkout: Path, workspace: Path, flags: list[str]) -> float:
@@ -39,23 +42,23 @@ def seconds_per_episode(checkout: Path, workspace: Path, flags: list[str]) -> fl
 
 
 def main() -> None:
-    arguments = [*sys.argv[1:], "--"]
-    end = arguments.index("--")
-    (workspace, other, *methods), more_flags = arguments[:end], arguments[end + 1 : -1]
-    print("| Method | Shots | This version, s | The other, s | Ratio |\n|---|--:|--:|--:|--:|")
-    for method in methods or EPISODES:
-        for shot in 1, 5:
-            flags = ["--method", method, "--shot", str(shot), *more_flags, "--episodes"]
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workspace", type=Path)
+    parser.add_argument("other", type=Path)
+    parser.add_argument("methods", nargs="+", choices=OTHER_EPISODES)
+    parser.add_argument("--shots", nargs="+", default=["1", "5"])
+    parser.add_argument("--episodes", type=int, default=200, help="of this version")
+    given = parser.parse_args()
+    print_header("Method", "Shots", "This version, s", "The other, s", "Ratio")
+    for method in given.methods:
+        for shot in given.shots:
+            flags = ["--method", method, "--shot", shot, "--episodes"]
+            sides = (THIS_CHECKOUT, given.episodes), (given.other, OTHER_EPISODES[method])
             ours, theirs = (
-                seconds_per_episode(checkout, Path(workspace), [*flags, str(episodes)])
-                for checkout, episodes in zip(
-                    (THIS_CHECKOUT, Path(other)), EPISODES[method], strict=True
-                )
+                seconds_per_episode(checkout, given.workspace, [*flags, str(episodes)])
+                for checkout, episodes in sides
             )
-            print(
-                f"| `{method}` | {shot} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.1f} |",
-                flush=True,
-            )
+            print_row(method, shot, f"{ours:.3f}", f"{theirs:.2f}", f"{theirs / ours:.1f}x")
 
 
 if __name__ == "__main__":
