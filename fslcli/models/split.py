@@ -7,6 +7,7 @@ block after another: ours, timm's and the user's.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -117,13 +118,15 @@ def split_before_trained_layers(encoder: Encoder) -> SplitNetwork:
     Call it in evaluation mode.
     """
     network = encoder.network
-    layers = [
-        (name, layer)
+    layers = {
+        name: layer
         for name, layer in network.named_modules()
         if isinstance(layer, nn.Conv2d | nn.Linear)
-    ]
-    first_trained = next((name for name, layer in layers if layer.weight.requires_grad), "")
-    path = first_trained.split(".") if layers and first_trained != layers[0][0] else []
+    }
+    names = list(layers)
+    frozen = list(takewhile(lambda layer: not layer.weight.requires_grad, layers.values()))
+    # The first layer alone costs less than keeping its large output would.
+    path = names[len(frozen)].split(".") if 1 < len(frozen) < len(names) else []
     for depth in range(len(path), 0, -1):  # The layer itself, then the blocks around it.
         # A network may fail in any way when its parts disagree about the batch's size.
         with suppress(AssertionError, AttributeError, IndexError, RuntimeError, ValueError):

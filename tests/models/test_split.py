@@ -57,7 +57,8 @@ def test_a_network_is_not_cut_where_even_a_faint_connection_passes():
     class Bypassed(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.second = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1)
+            self.first = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1))
+            self.second = nn.Conv2d(4, 4, 1)
 
         def forward(self, pixels):
             early = self.first(pixels)
@@ -65,5 +66,5 @@ def test_a_network_is_not_cut_where_even_a_faint_connection_passes():
 
     encoder = frozen(0, name="conv4")
     encoder.network = Bypassed()
-    freeze([encoder.network.first])
+    freeze(encoder.network.first)
     assert split_before_trained_layers(encoder).cut is None

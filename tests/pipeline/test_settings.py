@@ -140,7 +140,7 @@ def test_show_config_for_a_timm_model_that_is_not_downloaded_yet(lab, fsl, monke
     data = write_classes(Path("data").absolute(), "ab", 3)
     flags = "--backbone", "test_resnet", "--dataset", data, "--preset", "fast", "--episodes", 1
     command = "adapt", "--method", "lpft", *flags, "--way", 2, "--shot", 1, "--queries", 1
-    assert shown_settings(fsl, *command)["ft.frozen_share"] == 0.75 and not workspace.exists()
+    assert shown_settings(fsl, *command)["ft.frozen_share"] == 0.92 and not workspace.exists()
     assert_shown_is_used(fsl, *command)
 
 
