@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fslcli.data.bank import ImageBank
+from fslcli.data.rng import EpisodeRng
 from fslcli.engine.task import Base
 from fslcli.models.split import SplitNetwork
 
@@ -56,12 +57,14 @@ class FrozenFront:
         rows = torch.arange(count, device=self.encoder.runtime.device)
         return torch.cat([compute(part) for part in rows.split(self.encoder.batch_size)])
 
-    def base_sample(self, source: Base, rows: np.ndarray) -> tuple[Base, Lookup]:
-        """These rows of the base split, and their activations. Every episode gives the same."""
+    def base_sample(self, source: Base, count: int, rng: EpisodeRng) -> tuple[Base, Lookup]:
+        """Up to `count` random base images, the same in every episode, and their activations."""
         assert source.images
         with self.cache.lock:
             sample = self.cache.base_sample
             if sample is None or sample.source is not source:
+                order = rng.shared("cached base images").permutation(len(source.features))
+                rows = np.sort(order[:count])
                 bank = ImageBank(source.images.take(rows).cpu().numpy(), source.images.device)
                 features = source.features[torch.as_tensor(rows, device=bank.device)]
                 base = Base(features, None, bank)

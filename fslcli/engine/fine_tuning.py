@@ -17,7 +17,7 @@ from fslcli.engine.task import Task
 from fslcli.errors import UserError
 from fslcli.models.dropout import RandomLayer
 from fslcli.models.encoder import Encoder
-from fslcli.models.split import split_before_trained_layers
+from fslcli.models.split import named_weight_layers, split_before_trained_layers
 from fslcli.runtime.device import mkl_is_slow
 from fslcli.runtime.memory import advise_if_out_of_memory
 from fslcli.runtime.threads import stop_if_cancelled
@@ -125,10 +125,7 @@ class FineTunedNetwork:
 
 
 def weight_layers(student: Encoder) -> list[nn.Conv2d | nn.Linear]:
-    """The convolutions and, in a network that has them, the linear layers."""
-    return [
-        module for module in student.network.modules() if isinstance(module, nn.Conv2d | nn.Linear)
-    ]
+    return list(named_weight_layers(student).values())
 
 
 def early_modules(student: Encoder, share: float) -> list[nn.Module]:

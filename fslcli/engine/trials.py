@@ -27,12 +27,6 @@ def warm_up_steps(device: torch.device) -> int:
     return timing.CUDA_WARM_UP_STEPS if device.type == "cuda" else timing.CPU_WARM_UP_STEPS
 
 
-def wait_for(device: torch.device) -> None:
-    """A GPU works behind the host, so a step's time is known only once it has caught up."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def seconds_per_image(extractor: Extractor, images: SplitImages) -> float:
     rows = range(min(len(images), extractor.encoder.batch_size))
     return timing.seconds_per_call(lambda: extractor(images, rows), warm_up=1) / len(rows)

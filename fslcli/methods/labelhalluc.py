@@ -131,10 +131,7 @@ class LabelHallucination(Objective):
         settings, random = self.settings.student, task.rng.generator("student")
         base, base_activations = task.base, None
         if settings.cache:
-            order = task.rng.shared("cached base images").permutation(len(base.features))
-            base, base_activations = self.front.base_sample(
-                base, np.sort(order[: settings.cached_base])
-            )
+            base, base_activations = self.front.base_sample(base, settings.cached_base, task.rng)
         logits = pseudolabel(task.teacher, base)[0].T
         task = replace(task, base=base)
         plan, repeated = self.plan(task, logits), support_copies(task, self.settings)

@@ -112,17 +112,18 @@ class SplitNetwork:
                 del vars(module)["forward"]
 
 
+def named_weight_layers(encoder: Encoder) -> dict[str, nn.Conv2d | nn.Linear]:
+    """The convolutions and, in a network that has them, the linear layers."""
+    modules = encoder.network.named_modules()
+    return {name: layer for name, layer in modules if isinstance(layer, nn.Conv2d | nn.Linear)}
+
+
 def split_before_trained_layers(encoder: Encoder) -> SplitNetwork:
     """The latest cut that has only frozen layers before it, and that no connection bypasses.
 
     Call it in evaluation mode.
     """
-    network = encoder.network
-    layers = {
-        name: layer
-        for name, layer in network.named_modules()
-        if isinstance(layer, nn.Conv2d | nn.Linear)
-    }
+    network, layers = encoder.network, named_weight_layers(encoder)
     names = list(layers)
     frozen = list(takewhile(lambda layer: not layer.weight.requires_grad, layers.values()))
     # The first layer alone costs less than keeping its large output would.

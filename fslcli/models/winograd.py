@@ -41,9 +41,9 @@ POINTS = {
 
 Those for 4 round half as badly as the usual 0, ±1, ±2, and bfloat16 holds sqrt(2) to 1e-4.
 """
-MIN_TILES, TILES_PER_CHANNEL, MAX_THREADS = 128, 1, 16
-"""A thread transforms this many tiles at once. Few stay in cache, but a matrix product repacks all
-the filters at each call, which takes more tiles to repay in a wide layer."""
+MIN_TILES, MAX_THREADS = 128, 16
+"""A thread transforms this many tiles at once, or one for each channel if that is more. Few stay in
+cache, but a matrix product repacks all the filters at each call, which a wide layer must repay."""
 
 
 @cache
@@ -141,7 +141,7 @@ def tile_count(side: int, height: int, width: int) -> int:
 
 def _part_count(maps: Tensor, side: int) -> int:
     images, channels, height, width = maps.shape
-    tiles = max(MIN_TILES, TILES_PER_CHANNEL * channels) * min(torch.get_num_threads(), MAX_THREADS)
+    tiles = max(MIN_TILES, channels) * min(torch.get_num_threads(), MAX_THREADS)
     return min(images, max(1, round(images * tile_count(side, height, width) / tiles)))
 
 

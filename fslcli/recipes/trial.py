@@ -6,7 +6,7 @@ from functools import partial
 
 from fslcli.engine.extraction import Extractor
 from fslcli.engine.split import SplitImages
-from fslcli.engine.trials import seconds_per_image, wait_for, warm_up_steps
+from fslcli.engine.trials import seconds_per_image, warm_up_steps
 from fslcli.recipes.loop import Training
 from fslcli.recipes.validation import Validation
 from fslcli.runtime import timing
@@ -27,7 +27,7 @@ def seconds_left(training: Training, validation: Validation | None) -> float:
 
     def take_step(steps: Iterator[int]) -> None:
         next(steps)
-        wait_for(device)
+        training.runtime.wait()
 
     for stretch in _stretches_left(training):
         step = partial(take_step, training.repeat_step(stretch.epoch, stretch.step))
