@@ -23,12 +23,14 @@ from fslcli.data.bank import ImageBank
 from fslcli.data.rng import EpisodeRng
 from fslcli.engine import teacher
 from fslcli.engine.extraction import Extractor
-from fslcli.engine.fine_tuning import FineTuner, weight_layers
+from fslcli.engine.fine_tuning import FineTuner
 from fslcli.engine.task import Base, Task
+from fslcli.engine.workers import worker_count
 from fslcli.methods import METHODS, cosine, felmi
 from fslcli.methods.labelhalluc import support_copies
 from fslcli.models import pretrained
 from fslcli.models.encoder import Encoder
+from fslcli.models.split import named_weight_layers
 from fslcli.pipeline.run import Run
 from fslcli.recipes.loop import Training
 from fslcli.runtime.threads import compute_threads, run_in_parallel
@@ -62,8 +64,7 @@ def _normalised(images: torch.Tensor, spec: object, device: torch.device) -> tor
 
 def _moved(tuned: torch.nn.Module, encoder: Encoder) -> float:
     """How far the last weight layer has moved, in millionths of its norm."""
-    last = weight_layers(encoder)[-1]
-    name = next(name for name, module in encoder.network.named_modules() if module is last)
+    *_, name = named_weight_layers(encoder)
     after, before = (
         network.get_submodule(name).weight.detach() for network in (tuned, encoder.network)
     )
@@ -78,9 +79,11 @@ def _workers(encoder: Encoder) -> int:
 def _our_fine_tuning(
     method: str, encoder: Encoder, task: Task, settings: MethodSettings, units: int, flops: float
 ) -> Callable[[], Done]:
-    """An episode has `units`."""
-    workers = _workers(encoder)
-    tuners = [FineTuner(METHODS[method].load(), encoder, 5, settings) for _ in range(workers)]
+    """An episode has `units`. A CPU runs as many at once as the command's memory bound allows."""
+    new_tuner = partial(FineTuner, METHODS[method].load(), encoder, 5, settings)
+    first, runtime = new_tuner(), encoder.runtime
+    workers = 1 if runtime.cuda else worker_count(first.trial(task), EPISODES, runtime.device)
+    tuners = [first, *(new_tuner() for _ in range(workers - 1))]
 
     def ours() -> Done:
         run_in_parallel(lambda tuner: tuner.fit(task), tuners, workers)

@@ -29,7 +29,7 @@ class Workers:
         """`task` is a typical episode, on which the memory of a worker is measured."""
         device = learner.encoder.runtime.device
         task = learner.prepared(task)
-        self.count = _worker_count(learner.tuner.trial(task), episodes, device)
+        self.count = worker_count(learner.tuner.trial(task), episodes, device)
         self._idle: SimpleQueue[tuple[Learner, torch.cuda.Stream | None]] = SimpleQueue()
         if self.count == 1:
             self._idle.put((learner, None))
@@ -56,7 +56,7 @@ def max_workers(device: torch.device) -> int:
     return MAX_CUDA_WORKERS if device.type == "cuda" else torch.get_num_threads()
 
 
-def _worker_count(needs: EpisodeNeeds, episodes: int, device: torch.device) -> int:
+def worker_count(needs: EpisodeNeeds, episodes: int, device: torch.device) -> int:
     if needs.global_rng:
         return 1
     most = min(max_workers(device), episodes)
