@@ -26,6 +26,7 @@ from fslcli.engine.task_builder import TaskBuilder
 from fslcli.methods import gda, tip_adapter
 from fslcli.pipeline.run import Run
 from fslcli.report.statistics import balanced_accuracy
+from fslcli.runtime.device import choose_runtime
 from fslcli.settings.auto import GdaSettings, TipAdapterSettings, gda_alpha
 from fslcli.settings.backbones import DINOV2_B, DINOV2_S
 
@@ -39,11 +40,12 @@ GDA_GRID = [GdaSettings(alpha=10 ** (power / 2)) for power in range(-8, 5)]
 
 @torch.inference_mode()
 def class_tokens(photos: PhotoSet, model_name: str) -> np.ndarray:
-    """From timm alone, in bfloat16. They are kept in the workspace, by path."""
+    """From timm alone, in bfloat16 where the CPU has that. The workspace keeps them, by path."""
     cache = Run.of().workspace.image_features / "peers" / f"{photos.name}-{model_name}.npz"
     if not cache.exists():
         model = timm.create_model(model_name, pretrained=True, num_classes=0, img_size=SIDE)
-        model, tokens = model.eval().bfloat16(), []
+        dtype, tokens = choose_runtime("cpu").dtype, []
+        model = model.eval().to(dtype)
         for start in range(0, len(photos.paths), 8):
             paths = photos.paths[start : start + 8]
             images = np.stack(
@@ -51,7 +53,7 @@ def class_tokens(photos: PhotoSet, model_name: str) -> np.ndarray:
             )
             pixels = torch.from_numpy(images).permute(0, 3, 1, 2) / 255
             pixels = normalize(pixels, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-            tokens.append(model(pixels.bfloat16()).float().numpy())
+            tokens.append(model(pixels.to(dtype)).float().numpy())
         cache.parent.mkdir(parents=True, exist_ok=True)
         np.savez(cache, paths=photos.paths, tokens=np.concatenate(tokens))
     stored = np.load(cache)

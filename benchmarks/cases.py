@@ -4,13 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.network_sides import (
-    extraction,
-    hallucination,
-    lpftfb,
-    pretraining,
-    pseudolabelling,
-)
+from benchmarks.network_sides import extraction, hallucination, lpftfb, pretraining, pseudolabelling
 from benchmarks.probe_sides import PEERS, Counts, probe
 from benchmarks.sides import Bench, Sides
 from fslcli.settings.backbones import DINOV2_S

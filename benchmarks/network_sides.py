@@ -145,7 +145,9 @@ def lpftfb(name: str, size: int, epochs: int, bench: Bench) -> Sides:
 def hallucination(method: str, size: int, steps: int, bench: Bench) -> Sides:
     """A unit is a step; the sides start alike, and draw their own batches and augmentation."""
     encoder = random_encoder(bench.runtime, name="resnet12", size=size)
-    settings = method_settings(method, 5, 5, size, student={"steps": steps})
+    # The baselines are written for mixes that are chosen once.
+    reading = {"mixup.features": "live"} if method == "felmi" else {}
+    settings = method_settings(method, 5, 5, size, student={"steps": steps}, **reading)
     task, spec, device = image_task(encoder, 5, 5, 250), encoder.spec, bench.device
     network = oracles.network(spec, encoder.weights()).to(device)
     tuned_backbone = tuned_networks.Backbone(network, bench.runtime)

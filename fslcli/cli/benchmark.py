@@ -108,10 +108,9 @@ def command(
     Example: fsl benchmark --method logistic --method firth --shot 1 --shot 5 --format latex
     """
     flags = o.stage_arguments(locals(), "sources")
+    # These load while the stage before is still at work.
     from fslcli.settings.suites import listing
-    from fslcli.stages.benchmark import (
-        benchmark,  # This loads while the stage before is still at work.
-    )
+    from fslcli.stages.benchmark import benchmark
 
     if suite == "list":
         return streams.emit(listing())

@@ -46,9 +46,8 @@ def command(
     Example: fsl pseudolabel --way 5 --shot 5 --episodes 20 | fsl adapt --method felmi
     """
     flags = o.stage_arguments(locals(), "source")
-    from fslcli.stages.pseudolabel import (
-        pseudolabel,  # This loads while the stage before is still at work.
-    )
+    # This loads while the stage before is still at work.
+    from fslcli.stages.pseudolabel import pseudolabel
 
     source = streams.one_input_path(source, streams.names_input(backbone, support), show_config)
     streams.emit_path(pseudolabel(source, **flags))

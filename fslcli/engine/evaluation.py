@@ -150,10 +150,8 @@ class Evaluation:
     def _run_batch(self, numbers: range, advance: Callable[[float], None]) -> Arrays:
         with self._workers.idle_learner() if self._workers else nullcontext() as learner:
             episodes, task = self.draw(numbers)
-            predictor, queries = (
-                self.fit(task, advance, learner),
-                self.tasks.samples(episodes.query),
-            )
+            predictor = self.fit(task, advance, learner)
+            queries = self.tasks.samples(episodes.query)
             method = self.learner.method
             if method.user_code and not method.is_transductive(self.learner.settings):
                 scores = inductive_scores(predictor, queries, method.user_code.name)

@@ -86,7 +86,7 @@ class Objective(nn.Module):
 
         An episode's result comes back as `task.probe`.
         """
-        return [None] * len(episodes.support)
+        return [None] * episodes.episode_count
 
     def start(self, task: Task) -> Schedule:
         """Initialise the head for an episode, and set the student's training mode."""

@@ -40,6 +40,8 @@ class Method:
     """Its name in papers, for `--layout paper`. It is empty for a method that has no paper."""
     follows_paper: bool = True
     """False if its defaults are our own choice, so that a table marks no change as a departure."""
+    has_fast_preset: bool = False
+    """`--preset fast` makes it many times quicker, which a long run then says."""
     firth_key: str = "firth"
     """The setting that the key `firth` stands for in --grid and --tune."""
     quick: Mapping[str, Any] = field(default_factory=dict)

@@ -68,15 +68,15 @@ METHODS = {
     ),
     "finetune": Method(
         f"{CODE}.lpftfb:Lpftfb", f"{SETTINGS}:FinetuneSettings", {"images", "base_classes"},
-        title="Fine-tuning", quick=QUICK_TUNING,
+        title="Fine-tuning", has_fast_preset=True, quick=QUICK_TUNING,
     ),
     "lpft": Method(
         f"{CODE}.lpftfb:Lpftfb", f"{SETTINGS}:LpftSettings", {"images", "base_classes"},
-        title="LP-FT", quick=QUICK_TUNING,
+        title="LP-FT", has_fast_preset=True, quick=QUICK_TUNING,
     ),
     "lpftfb": Method(
         f"{CODE}.lpftfb:Lpftfb", f"{SETTINGS}:LpftfbSettings", {"images", "base_classes"},
-        title="LP-FT-FB", firth_key="lp.firth", quick=QUICK_TUNING,
+        title="LP-FT-FB", has_fast_preset=True, firth_key="lp.firth", quick=QUICK_TUNING,
     ),
     "lora": Method(
         f"{CODE}.lora:Lora", f"{SETTINGS}:LoraSettings", {"images"},
@@ -88,11 +88,13 @@ METHODS = {
     ),
     "labelhalluc": Method(
         f"{CODE}.labelhalluc:LabelHallucination", f"{SETTINGS}:HallucinationSettings",
-        {"images", "teacher", "base"}, title="Label Hallucination", quick=QUICK_STUDENT,
+        {"images", "teacher", "base"},
+        title="Label Hallucination", has_fast_preset=True, quick=QUICK_STUDENT,
     ),
     "felmi": Method(
         f"{CODE}.felmi:Felmi", f"{SETTINGS}:FelmiSettings", {"images", "teacher", "base"},
-        title="FeLMi", quick=QUICK_STUDENT | {"mixup.count": 12, "mixup.anchors": 3},
+        title="FeLMi", has_fast_preset=True,
+        quick=QUICK_STUDENT | {"mixup.count": 12, "mixup.anchors": 3},
     ),
 }
 # fmt: on

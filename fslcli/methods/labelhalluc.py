@@ -4,8 +4,9 @@ A teacher, fitted to the support set, gives soft labels to the base images. The 
 fine-tuned on those and on the support set.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +42,10 @@ class StudentBatch(NamedTuple):
     """[support image]"""
     copies: Tensor
     """[support image]: its position in `support_copies`."""
-    mix_sources: Tensor | None = None
-    """This and the next two are the `features`, `shares` and `labels` of FeLMi's `Mixes`."""
+    mix_rows: Tensor | None = None
+    """This and the next three are FeLMi's: the fields of its `Pairs`, or of its `Mixes`."""
     mix_shares: Tensor | None = None
+    mix_sources: Tensor | None = None
     mix_labels: Tensor | None = None
 
 
@@ -52,8 +54,6 @@ class EpisodePlan(NamedTuple):
     """The base images to distil."""
     extra_rows: np.ndarray = np.zeros(0, int)
     """Base images that join every batch."""
-    mix_fields: dict[str, Tensor] | None = None
-    """Values for the last fields of every `StudentBatch`."""
 
 
 Inputs = Iterator[tuple[Tensor, Tensor | None]]
@@ -100,8 +100,7 @@ class LabelHallucination(Objective):
         ]
         if settings.optimizer == "adam":
             betas = settings.momentum, ADAM_BETA_2
-            capturable = self.student.runtime.replays_graphs
-            return torch.optim.Adam(groups, betas=betas, fused=True, capturable=capturable)
+            return torch.optim.Adam(groups, betas=betas, fused=True)
         return torch.optim.SGD(
             groups, momentum=settings.momentum, weight_decay=settings.weight_decay, fused=True
         )
@@ -110,8 +109,14 @@ class LabelHallucination(Objective):
         """Choose what to train on, given the teacher's `logits` [base image, class]."""
         return EpisodePlan(np.arange(len(logits)))
 
-    def extra_loss(self, features: Tensor, batch: StudentBatch) -> Tensor | float:
-        """`features` are those of the batch's support images, then of its extra images."""
+    def mix_fields(
+        self, task: Task, logits: Tensor, base_rows: np.ndarray, classes: np.ndarray
+    ) -> Iterable[dict[str, Tensor]]:
+        """The last fields of each step's batch. `base_rows` and `classes` are [step, image]."""
+        return repeat({}, len(classes))
+
+    def extra_loss(self, features: Tensor, logits: Tensor, batch: StudentBatch) -> Tensor | float:
+        """`features` are those of the whole batch, and `logits` leave out its extra images."""
         return 0.0
 
     def start(self, task: Task) -> Schedule:
@@ -147,15 +152,14 @@ class LabelHallucination(Objective):
         else:
             inputs = self._images(task, base_rows, plan.extra_rows, repeated[copies], random)
         # Everything that the steps need goes to the device at once, so that no step waits.
+        classes = task.classes[repeated[copies]]
         targets = zip(
-            logits[task.tensor(base_rows)],
-            task.tensor(task.classes[repeated[copies]]),
-            task.tensor(copies),
-            strict=True,
+            logits[task.tensor(base_rows)], task.tensor(classes), task.tensor(copies), strict=True
         )
+        mixes = self.mix_fields(task, logits, base_rows, classes)
         batches = (
-            StudentBatch(*step_inputs, *step_targets, **(plan.mix_fields or {}))
-            for step_inputs, step_targets in zip(inputs, targets, strict=True)
+            StudentBatch(*step_inputs, *step_targets, **step_mixes)
+            for step_inputs, step_targets, step_mixes in zip(inputs, targets, mixes, strict=True)
         )
         return Schedule(steps, batches)
 
@@ -189,6 +193,8 @@ class LabelHallucination(Objective):
     ) -> Inputs:
         """Each support copy has a few fixed augmentations, which the steps take in turn."""
         assert task.images is not None
+        if not len(copies):  # There are no steps.
+            return
         images, repeated = task.images[0], support_copies(task, self.settings)
         versions = self.settings.student.cached_support // len(repeated)
         turns = np.arange(len(copies))[:, None] % max(versions, 1)
@@ -203,8 +209,6 @@ class LabelHallucination(Objective):
                 return self.front.of(images[image_rows[rows]])
             return self.front.network.front(self._augmented(images[image_rows[rows]], draws[rows]))
 
-        if not len(copies):
-            return
         support = self.front.lookup(len(needed), compute)
         extra = [base(task.tensor(extra_rows))] if len(extra_rows) else []
         for rows, support_rows in zip(task.tensor(base_rows), task.tensor(places), strict=True):
@@ -225,7 +229,7 @@ class LabelHallucination(Objective):
         return (
             distillation(logits[:base_count], batch.teacher_logits, settings.temperature)
             + settings.support_weight * F.cross_entropy(logits[base_count:], batch.labels)
-            + self.extra_loss(features[base_count:], batch)
+            + self.extra_loss(features, logits, batch)
         )
 
     def rate(self, done: float) -> float:

@@ -54,10 +54,8 @@ class Protonet(Recipe):
                 slots = episode[position :: self.way]
                 drawn = random.choice(members[label], min(len(slots), sizes[label]), replace=False)
                 # A small class repeats its queries, and never takes a support image as one.
-                slots[:shot], slots[shot:] = (
-                    drawn[:shot],
-                    np.resize(drawn[shot:], len(slots) - shot),
-                )
+                slots[:shot] = drawn[:shot]
+                slots[shot:] = np.resize(drawn[shot:], len(slots) - shot)
         return rows
 
     def predict(self, batch: Batch) -> Outputs:

@@ -5,6 +5,7 @@ import torch
 
 from fslcli.data.sampling.episodes import Sampler
 from fslcli.data.sampling.rng import EpisodeRng
+from fslcli.data.sampling.shares import ranks_in_class
 from fslcli.engine.task import Task
 from fslcli.methods import ncm
 from fslcli.models.encoder import Encoder
@@ -20,8 +21,7 @@ class Validation:
     def __init__(
         self, images: np.ndarray, labels: np.ndarray, names: list[str], episodes: int
     ) -> None:
-        position_in_class = np.arange(len(labels)) - np.searchsorted(labels, labels)
-        rows = np.flatnonzero((position_in_class < IMAGES_PER_CLASS) & (labels < MAX_CLASSES))
+        rows = np.flatnonzero((ranks_in_class(labels) < IMAGES_PER_CLASS) & (labels < MAX_CLASSES))
         self.images, self.labels = torch.from_numpy(images[rows]), labels[rows]
         self.numbers = range(episodes)
         sizes = np.bincount(self.labels)

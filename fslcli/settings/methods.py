@@ -32,7 +32,6 @@ class Context:
     """The task is a user's support set, and not a data set's episodes."""
     has_images: bool = True
     """False for imported features."""
-
     has_even_queries: bool = True
     is_small_network: bool = False
     """The backbone is a ResNet-12, WRN-28 or Conv-4, in whichever form it was given."""
@@ -201,15 +200,8 @@ class FirthSettings(CosineSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         few = 0.3 if context.dataset == "cifar-fs" else 1.0
-        strength = (
-            few
-            if context.way < 10
-            else 3.0
-            if context.way < 40
-            else 10.0
-            if context.way < 100
-            else 30.0
-        )
+        by_least_ways = {100: 30.0, 40: 10.0, 10: 3.0}
+        strength = next((value for way, value in by_least_ways.items() if context.way >= way), few)
         return super().defaults(context) | {"lp.firth": strength}
 
 
@@ -326,9 +318,8 @@ class TeacherSettings(MethodSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         augmentation = published_augmentation(context.pretrained_on, context.size)
-        if (
-            context.fill
-        ):  # Black borders that the backbone has never seen cost the teacher several points.
+        # Black borders that the backbone has never seen cost the teacher several points.
+        if context.fill:
             augmentation["fill"] = context.fill
         if context.fast_small_network:
             augmentation |= {"pad": context.size // 16, "jitter": 0.0}
@@ -396,16 +387,23 @@ class Student(Settings):
 _STEPS = {"mini": (151, 307), "cifar-fs": (921, 307), "fc100": (1440, 288), "tiered": (201, 201)}
 _SHORT = {"steps": 40, "base_batch": 50, "support_batch": 25, "from_teacher": True, "decay": True}
 _FAST_SMALL = _SHORT | {
-    "cache": True,
-    "frozen_share": 0.5,
-    "steps": 34,
-    "base_batch": 8,
+    "steps": 30,
+    "base_batch": 25,
     "optimizer": "adam",
     "lr": 2.7e-4,
     "head_lr": 0.005,
     "momentum": 0.8,
     "support_weight": 2.0,
 }
+_FAST_SMALL_ON_SUPPORT = _FAST_SMALL | {
+    "cache": True,
+    "frozen_share": 0.5,
+    "steps": 34,
+    "base_batch": 8,
+    "lr": 1.5e-4,
+    "batch_statistics": False,
+}
+"""A user's pool may have only a few dozen images, which give poor statistics."""
 _FAST_LARGE = _SHORT | {
     "cache": True,
     "cached_base": 192,
@@ -430,9 +428,7 @@ class HallucinationSettings(TeacherSettings):
             "steps": _STEPS.get(context.dataset, (200, 200))[context.shot > 1]
         }
         if context.fast_small_network:
-            student = _FAST_SMALL
-            if context.is_support:  # A pool of a few dozen images gives poor statistics.
-                student = student | {"lr": 1.5e-4, "batch_statistics": False}
+            student = _FAST_SMALL_ON_SUPPORT if context.is_support else _FAST_SMALL
         elif context.preset == "fast":
             student = _FAST_LARGE
         elif context.is_demo:
@@ -448,9 +444,7 @@ class Mixup(Settings):
         1000, "The number of mixes kept (FeLMi's k). Twice as many are drawn.", ge=1, le=100_000
     )
     weight: float = setting(0.1, "Weight of the mixes' cross-entropy (FeLMi's gamma).", ge=0)
-    hard: bool = setting(
-        True, "Keep the mixes of smallest margin under the teacher, not random ones."
-    )
+    hard: bool = setting(True, "Keep the mixes of smallest margin, not random ones.")
     pairing: Literal["across", "within", "random"] = setting(
         "across", "Whether a novel-novel mix pairs different classes, the same, or any."
     )
@@ -465,8 +459,10 @@ class Mixup(Settings):
         1.0, "With base_weight=beta, both parameters of the distribution.", gt=0
     )
     anchors: int = setting(20, "Base images of lowest entropy that take part in mixes.", ge=1)
-    features: Literal["live", "frozen"] = setting(
-        "live", "Mix the student's features, or the pretrained ones."
+    features: Literal["batch", "live", "frozen"] = setting(
+        "batch",
+        "batch draws new mixes of each step's own images. The others choose them once, under the "
+        "teacher, and mix the student's features (live) or the pretrained ones (frozen).",
     )
 
 
@@ -477,20 +473,20 @@ class FelmiSettings(HallucinationSettings):
     @classmethod
     def defaults(cls, context: Context) -> dict[str, Any]:
         if context.shot == 1:
-            beta, gamma, alpha, count = (
-                1.0,
-                {"fc100": 16.0, "cifar-fs": 0.1}.get(context.dataset, 1.0),
-                1.0,
-                125,
-            )
+            beta, alpha, count = 1.0, 1.0, 125
+            gamma = {"fc100": 16.0, "cifar-fs": 0.1}.get(context.dataset, 1.0)
+        elif context.dataset == "fc100":
+            beta, gamma, alpha, count = 1.0, 1.0, 1.0, 1000
         else:
-            beta, gamma, alpha, count = (
-                (1.0, 1.0, 1.0, 1000) if context.dataset == "fc100" else (0.5, 0.1, 0.5, 1000)
-            )
-        mixup = {"weight": gamma, "alpha": alpha, "count": count}
+            beta, gamma, alpha, count = 0.5, 0.1, 0.5, 1000
+        mixup: dict[str, Any] = {"weight": gamma, "alpha": alpha, "count": count}
         defaults = super().defaults(context) | _threshold(context.way)
-        if context.fast_small_network:
-            return defaults | {"mixup": mixup | {"weight": 1.0, "anchors": 2}}
-        if context.preset == "fast":
-            return defaults | {"mixup": mixup | {"anchors": 4}}
-        return defaults | {"student.support_weight": beta, "mixup": mixup}
+        if context.preset != "fast":
+            return defaults | {"student.support_weight": beta, "mixup": mixup}
+        mixup["anchors"] = 4
+        if context.is_small_network:
+            mixup |= {"weight": 1.0, "anchors": 2 if context.is_support else 4}
+        # These schedules have too few base images in a batch to find good anchors there.
+        if defaults["student"].get("cache"):
+            mixup["features"] = "live"
+        return defaults | {"mixup": mixup}

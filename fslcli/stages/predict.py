@@ -16,12 +16,7 @@ from fslcli.errors import UserError, counted, short_list
 from fslcli.pipeline.predict.examples import Examples
 from fslcli.pipeline.predict.extractors import run_for_few_images
 from fslcli.pipeline.predict.model import Decision, Model
-from fslcli.pipeline.predict.queries import (
-    Images,
-    as_inputs,
-    single_images,
-    with_matched_labels,
-)
+from fslcli.pipeline.predict.queries import Images, as_inputs, single_images, with_matched_labels
 from fslcli.pipeline.predict.seen import unseen_images
 from fslcli.pipeline.predict.support_predictions import support_findings
 from fslcli.pipeline.run import PathLike, Run

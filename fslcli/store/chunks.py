@@ -1,7 +1,7 @@
 """The one resumable store: long work is saved in chunks, so an interruption loses little."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -93,6 +93,11 @@ class ChunkStore:
                 yield wanted, _read(path, name, rows)
                 position = wanted.stop
 
+    def has(self, name: str, total: int) -> bool:
+        """Whether all chunks of the first `total` items have this array. It reads no rows."""
+        paths = (path for items, path in self._saved().items() if items.start < total)
+        return all(name in _array_names(path) for path in paths)
+
     def array(self, name: str, total: int) -> Blocks:
         """The first `total` rows of one array."""
         _, first = next(self.pieces(name, total))
@@ -134,6 +139,11 @@ def _computed(items: range, compute: Callable[[range], Chunk]) -> Iterator[tuple
     middle = len(items) // 2
     yield from _computed(items[:middle], compute)
     yield from _computed(items[middle:], compute)
+
+
+def _array_names(path: Path) -> Container[str]:
+    chunk = np.load(path, mmap_mode="r")
+    return chunk.dtype.names if path.suffix == ".npy" else chunk.files
 
 
 def _read(path: Path, name: str, rows: slice | np.ndarray) -> np.ndarray:

@@ -79,13 +79,10 @@ class SortedFolder:
             for name in self.folders.values():
                 (self.root / name).mkdir(parents=True, exist_ok=True)
             self._is_made = True
-        name = (
-            REJECTED_FOLDER
-            if label is None
-            else UNSURE_FOLDER
-            if is_unsure
-            else self.folders[label]
-        )
+        if label is None:
+            name = REJECTED_FOLDER
+        else:
+            name = UNSURE_FOLDER if is_unsure else self.folders[label]
         folder = self.root / name
         folder.mkdir(exist_ok=True)
         while not self._create(source, folder / self._free_name(source)):

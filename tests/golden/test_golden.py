@@ -32,6 +32,7 @@ CASES = {name: (name, {}) for name in METHODS if "names" not in METHODS[name].ne
     "auto": ("auto", {}),
     "auto-usual-features": ("auto", {"middle_layers": False}),
     "dc-published": ("dc", {"dc": Calibration(samples=20).model_dump()}),
+    "felmi-live": ("felmi", {"mixup.features": "live"}),
     "firth-mlp": ("firth", {"lp.head": "mlp"}),
     "lpftfb-calibrate": ("lpftfb", {"calibrate": True}),
     "lpftfb-batch-statistics": ("lpftfb", {"ft.batch_statistics": True}),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,14 +46,61 @@ def test_felmi_without_its_additions_is_label_hallucination(encoder):
     ],
     ids=str,
 )
-def test_each_felmi_choice_changes_the_student(encoder, change):
-    task = image_task(encoder, 3, 2, 30)
-    assert not torch.equal(
-        *(
-            tuner_for("felmi", encoder, **SMALL, **given)[0].fit(task).weight
-            for given in ({}, change)
-        )
-    )
+@pytest.mark.parametrize("reading", ["batch", "live"])
+def test_each_felmi_choice_changes_the_student(encoder, reading, change):
+    task, usual = image_task(encoder, 3, 2, 30), {"mixup.features": reading}
+    tuners = (tuner_for("felmi", encoder, **SMALL, **given)[0] for given in (usual, usual | change))
+    assert not torch.equal(*(tuner.fit(task).weight for tuner in tuners))
+
+
+def started(encoder, **settings):
+    tuner, _ = tuner_for("felmi", encoder, **SMALL | settings)
+    with torch.no_grad():
+        return tuner.objective, list(tuner.objective.start(image_task(encoder, 3, 2, 30)).batches)
+
+
+def test_each_step_pairs_its_own_surest_base_images_and_different_classes(encoder):
+    _, batches = started(encoder, mixup={"count": 60, "anchors": 2})
+    for batch in batches:
+        (first, second), shares = batch.mix_rows.T, batch.mix_shares
+        entropies = torch.distributions.Categorical(logits=batch.teacher_logits).entropy()
+        assert set(second[:60].tolist()) == set(entropies.argsort()[:2].tolist())
+        assert shares[:60, 1].max() <= 0.2 < shares[60:, 1].max()
+        assert first.min() >= 6 and second[60:].min() >= 6
+        assert (batch.labels[first[60:] - 6] != batch.labels[second[60:] - 6]).all()
+    assert not torch.equal(batches[0].mix_shares, batches[1].mix_shares)
+
+
+def test_pairs_do_not_depend_on_how_many_steps_are_sent_together(encoder, monkeypatch):
+    together = started(encoder)[1]
+    monkeypatch.setattr(felmi, "MIXES_PER_TRANSFER", 1)
+    for one, other in zip(together, started(encoder)[1], strict=True):
+        assert torch.equal(one.mix_rows, other.mix_rows)
+
+
+@pytest.mark.parametrize("pairing", ["across", "within", "random"])
+def test_a_batch_of_one_support_image_mixes_it_with_itself(encoder, pairing):
+    student = SMALL["student"] | {"support_batch": 1}
+    _, batches = started(encoder, student=student, mixup={"kinds": "novel", "pairing": pairing})
+    assert all((batch.mix_rows == 6).all() for batch in batches)
+
+
+def test_a_steps_loss_is_that_of_its_hardest_mixes_of_normalised_features(encoder):
+    objective, [batch, *_] = started(encoder, mixup={"count": 9, "anchors": 2, "weight": 2})
+    features = torch.randn(18, encoder.dimension, requires_grad=True)
+    units = F.normalize(features, dim=1)
+    labels = torch.cat([batch.teacher_logits.softmax(1), F.one_hot(batch.labels, 3)])
+    by_margin = []
+    for (first, second), (one, other) in zip(batch.mix_rows, batch.mix_shares, strict=True):
+        logits = objective.head(one * units[first] + other * units[second])
+        best, runner_up, _ = logits.softmax(0).sort(descending=True).values.tolist()
+        label = one * labels[first] + other * labels[second]
+        by_margin.append((best - runner_up, -(label * logits.log_softmax(0)).sum()))
+    expected = 2 * sum(loss for _, loss in sorted(by_margin)[:9]) / 9
+    ours = objective.extra_loss(features, objective.head(units), batch)
+    torch.testing.assert_close(ours, expected)
+    gradients = (torch.autograd.grad(x, features, retain_graph=True) for x in (ours, expected))
+    torch.testing.assert_close(*gradients)
 
 
 @given(st.lists(st.integers(2, 5), min_size=2, max_size=5), st.integers(0, 99))

@@ -24,12 +24,8 @@ def encoder():
 
 @pytest.mark.parametrize("method", ["labelhalluc", "felmi"])
 def test_hallucination_takes_the_plain_loops_steps(method, encoder):
-    tuner, settings = tuner_for(
-        method,
-        encoder,
-        **SMALL,
-        **({"mixup": {"count": 9, "anchors": 2, "weight": 2}} if method == "felmi" else {}),
-    )
+    mixup = {"mixup": {"count": 9, "anchors": 2, "weight": 2, "features": "live"}}
+    tuner, settings = tuner_for(method, encoder, **SMALL, **(mixup if method == "felmi" else {}))
     task = image_task(encoder, 3, 2, 30)
     with torch.no_grad():
         batches = list(tuner.objective.start(task)[1])

@@ -15,11 +15,7 @@ from fslcli.methods import METHODS
 from fslcli.models import combined, text
 from fslcli.models.encoder import Encoder
 from fslcli.models.multi_layer import MultiLayerFeatures
-from fslcli.pipeline.datasets.backbones import (
-    backbone_from_classifier,
-    timm_backbone,
-    timm_info,
-)
+from fslcli.pipeline.datasets.backbones import backbone_from_classifier, timm_backbone, timm_info
 from fslcli.pipeline.request.inputs import InputFlags
 from fslcli.pipeline.request.sources import find_source
 from fslcli.pipeline.run import Run

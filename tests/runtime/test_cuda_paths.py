@@ -47,6 +47,7 @@ VARIANTS = [
     ("firth", {"lp.head": "mlp"}),
     ("lpftfb", {"lp.head": "mlp", "calibrate": True}),
     ("felmi", {"student.decay": True, "mixup.features": "frozen"}),
+    ("felmi", {"mixup.features": "live"}),
 ]
 
 

@@ -120,6 +120,12 @@ def test_edits_elsewhere_equal_training_at_once_and_keep_the_risks(adapt, plant,
     assert not any(ClassifierFile(plain).rule)
 
 
+def test_an_edit_keeps_the_patches_that_another_method_was_given(adapt):
+    first = adapt(method="logistic", settings={"patches": True})
+    edited = ClassifierFile(fslcli.adapt(first, rename={"defect": "bad"}))
+    assert edited.settings["patches"] and "patch_weight" in edited.head
+
+
 def test_risks_are_stated_applied_and_written_out(adapt, plant, fsl):
     whole = adapt(settings={"patches": False})
     ran = fsl("adapt", whole, "--recall", "defect=0.95", "--max-error", "0.02", "-o", "risk.h5")

@@ -87,3 +87,10 @@ def test_any_rows_can_be_taken_from_the_chunks(tmp_path_factory, sizes, seed):
     rows = random.integers(len(array), size=20)
     assert np.array_equal(np.concatenate(list(store.take("array", rows).blocks)), array[rows])
     assert np.array_equal(store.read("array", store.end), array)
+
+
+def test_an_array_counts_only_if_every_chunk_up_to_the_total_has_it(tmp_path):
+    store, two = ChunkStore(tmp_path), np.zeros(2)
+    store.save(range(2), {"old": two, "new": two})
+    np.savez(tmp_path / "2-4.npz", old=two)  # As release 1.1.0 saved it.
+    assert store.has("new", 2) and store.has("old", 4) and not store.has("new", 3)

@@ -85,3 +85,8 @@ def _split_by_seed(classes: list[str], seed: int, where: object) -> dict[str, st
         name: "novel" if index < novel else "val" if index < novel + val else "base"
         for index, name in enumerate(order)
     }
+
+
+def splits_share_classes(found: Collection[tuple[str, str]]) -> bool:
+    """Whether some class of these distinct (split, class) pairs is in several splits."""
+    return len(found) > len({class_name for _, class_name in found})

@@ -27,7 +27,7 @@ _OTHER_SIGNATURES = re.compile(
 )
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 REJECTED_FOLDER, UNSURE_FOLDER = "_rejected", "_unsure"
-"""`predict --sort-into` puts the images of no class here, so this folder is never a class."""
+"""`predict --sort-into` puts rejected and unsure images here, so neither is ever a class."""
 
 Parts = tuple[str, ...]
 """The names of the folders that lead from a root to an image."""

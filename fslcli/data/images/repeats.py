@@ -1,4 +1,8 @@
-"""Finding the images of one set that repeat those of another, also if re-saved or resized."""
+"""Finding the images of one set that repeat those of another, also if re-saved or resized.
+
+It compares every pair of images of two whole data sets. `engine.classifier.copies` also finds crops
+and turns, but can compare a photo with only a few thousand others.
+"""
 
 import numpy as np
 from PIL import Image

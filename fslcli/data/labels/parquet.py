@@ -11,12 +11,7 @@ from typing import Any, NamedTuple
 
 from fslcli.data.images.folders import as_text, has_image_suffix
 from fslcli.data.labels.split_names import parse_split, part_in
-from fslcli.data.labels.tables import (
-    LABEL_COLUMNS,
-    NotALabelTable,
-    column_called,
-    usual_column,
-)
+from fslcli.data.labels.tables import LABEL_COLUMNS, NotALabelTable, column_called, usual_column
 from fslcli.errors import UserError, counted, short_list
 from fslcli.settings.images import TableSettings
 
@@ -91,10 +86,10 @@ def _columns(path: Path, schema: Any, columns: TableSettings) -> tuple[str, str,
         if isinstance(feature, dict) and "names" in feature
     }
     images = [field.name for field in schema if "binary" in str(field.type)]
-    plain = [
+    flat = [
         field.name for field in schema if field.name not in images and not field.type.num_fields
     ]
-    usual = usual_column(plain, LABEL_COLUMNS)
+    usual = usual_column(flat, LABEL_COLUMNS)
 
     def choose(setting: str, fitting: list[str], allowed: list[str]) -> str:
         if asked := getattr(columns, setting):
@@ -113,7 +108,8 @@ def _columns(path: Path, schema: Any, columns: TableSettings) -> tuple[str, str,
         return fitting[0]
 
     image = choose("image_column", images, images)
-    label = choose("label_column", list(named) or plain if usual is None else [plain[usual]], plain)
+    likely = (list(named) or flat) if usual is None else [flat[usual]]
+    label = choose("label_column", likely, flat)
     return image, label, named.get(label, [])
 
 

@@ -22,7 +22,10 @@ CANDIDATES, REFERENCE_RANK = 4, 12
 MAX_SHARE, SHARES_BY_FEATURES = 0.5, (0.15, 0.6)
 """A copy's distance is at most this share of a look-alike's."""
 MAX_COMPARED, BLOCK = 3000, 256
-SMALL_CLASS, ALMOST_EQUAL = range(2, 2 * REFERENCE_RANK), 0.02
+SMALL_CLASS = range(2, 2 * REFERENCE_RANK)
+"""A class of such a size has too few look-alikes of its own, so it is checked again by itself."""
+ALMOST_EQUAL = 0.02
+"""Photos within this distance stay copies, however alike their class is."""
 TINY_CLASS, TYPICAL_COPY = 3, 0.05
 """If so few photos all match, nothing shows how alike their class is, and this distance decides."""
 MAX_VERSIONS = 12
@@ -103,10 +106,8 @@ def _within_class(hashes: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def _named_photos(names: Sequence[tuple[str, str]]) -> list[Hashable]:
     stems = [(label, PurePath(name).stem) for label, name in names]
     keys = [(label, VERSION_MARK.sub("", stem)) for label, stem in stems]
-    marked, sizes = (
-        {key for key, stem in zip(keys, stems, strict=True) if key != stem},
-        Counter(keys),
-    )
+    marked = {key for key, stem in zip(keys, stems, strict=True) if key != stem}
+    sizes = Counter(keys)
     return [
         key if key in marked and sizes[key] <= MAX_VERSIONS else row for row, key in enumerate(keys)
     ]

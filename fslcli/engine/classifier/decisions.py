@@ -72,18 +72,15 @@ def _missing_photos(photos: int, failures: int, rate: float, confidence: float) 
 
 
 def _recall_cutoff(scores: np.ndarray, share: float) -> tuple[float, dict[str, Any]]:
-    """`scores` are sorted. A cut-off at the k-th lowest misses those before it."""
-    promised = 1 - _upper_bounds(np.arange(len(scores)), len(scores), CONFIDENCE)
-    lost = int((scores < 0).sum())
-    if lost == len(scores):
-        return 1.0, {
-            "asked": share,
-            "promised": 0.0,
-            "photos": lost,
-            "missing": _missing_photos(lost, lost, 1 - share, CONFIDENCE),
-        }
-    misses = max(lost, int((promised >= share).sum()) - 1)
-    return float(scores[misses]), {
+    """A cut-off at the k-th lowest of the sorted `scores` misses those before it.
+
+    A negative score is that of a photo which is missed at any cut-off.
+    """
+    # The last entries are for missing every photo, which promises nothing.
+    promised = 1 - _upper_bounds(np.arange(len(scores) + 1), len(scores), CONFIDENCE)
+    cutoffs = np.append(scores, 1)
+    misses = max(int((scores < 0).sum()), int((promised >= share).sum()) - 1)
+    return float(cutoffs[misses]), {
         "asked": share,
         "promised": float(promised[misses]),
         "photos": len(scores),

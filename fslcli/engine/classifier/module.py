@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fslcli.engine.classifier.cross_validation import ValidatedFit
 from fslcli.engine.classifier.decisions import Rule
+from fslcli.engine.classifier.numpy_head import uses_middle_layers
 from fslcli.engine.classifier.patch_scores import DETECTED_PATCHES, UNUSUAL_PATCHES
 from fslcli.engine.classifier.rejection import familiarity
 from fslcli.engine.head import LinearHead, Transform, l2_normalize
@@ -49,7 +50,9 @@ class Head(nn.Module):
             {name: nn.Parameter(torch.tensor(array), False) for name, array in arrays.items()}
         )
         self.transform: dict[str, Any] = dict(transform, blocks=tuple(transform["blocks"]))
-        self.rule, self.uses_patches = rule, "patch_weight" in arrays
+        self.rule = rule
+        self.uses_middle_layers = uses_middle_layers(arrays)
+        self.uses_patches = "patch_weight" in arrays
         self.outputs = ["probabilities", "familiarity", *(["label", "unsure"] if any(rule) else [])]
 
     def forward(self, features: Tensor, patches: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -98,8 +101,7 @@ class Classifier(nn.Module):
 
     def __init__(self, encoder: Encoder, head: Head) -> None:
         super().__init__()
-        has_middle = head.tensors["weight"].shape[1] > head.tensors["prototypes"].shape[1]
-        self.extractor = FeaturesAndPatches(encoder, has_middle or head.uses_patches)
+        self.extractor = FeaturesAndPatches(encoder, head.uses_middle_layers or head.uses_patches)
         self.head = head.to(encoder.runtime.device)
         self.eval()
 

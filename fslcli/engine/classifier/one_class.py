@@ -40,7 +40,7 @@ def fit_one_class(
 
     def mean_without(left_out: np.ndarray) -> Tensor:
         kept = features[np.setdiff1d(rows, left_out)]
-        return l2_normalize(l2_normalize(kept).mean(0, keepdim=True))
+        return rejection.prototypes(kept, torch.zeros(len(kept), dtype=torch.long), ways=1)
 
     def scorer_of(rows: np.ndarray) -> PatchScorer:
         return usual_patches([patches[row] for row in rows[:MAX_PLAIN_PHOTOS]])
@@ -51,9 +51,8 @@ def fit_one_class(
         scores = rejection.familiarity(features[held_out], mean_without(held_out), None, rejected)
         familiarities[is_out] = scores.numpy()
         if has_patches:
-            unusual[is_out] = scorer_of(tested[~is_out]).scores(map(patches.__getitem__, held_out))[
-                :, 0
-            ]
+            scorer = scorer_of(tested[~is_out])
+            unusual[is_out] = scorer.scores(patches[row] for row in held_out)[:, 0]
     if has_patches:
         weight = -SHARE / (1 - SHARE) * familiarities.std() / (unusual.std() + 1e-6)
         familiarities += weight * (unusual - unusual.mean())

@@ -11,7 +11,12 @@ import numpy as np
 from fslcli.data.datasets.catalog import CATALOG, published_splits
 from fslcli.data.datasets.convert import Converter, arrange, duplicate_rows, stored_side
 from fslcli.data.datasets.items import Item, Layout
-from fslcli.data.datasets.splitting import assign_splits, has_other_split_sizes, misplaced_classes
+from fslcli.data.datasets.splitting import (
+    assign_splits,
+    has_other_split_sizes,
+    misplaced_classes,
+    splits_share_classes,
+)
 from fslcli.data.images.deep import range_of_set
 from fslcli.data.labels.class_names import class_lines
 from fslcli.errors import UserError, counted, short_list
@@ -166,15 +171,14 @@ class Conversion:
     def _has_parts(self, found: set[tuple[str, str]]) -> bool:
         """Whether the stated splits divide each class's images, and no classes are split off."""
         is_whole = not self.is_catalogued and self.split_seed is None
-        return is_whole and len(found) > len({class_name for _, class_name in found})
+        return is_whole and splits_share_classes(found)
 
     def _departures(
         self, found: set[tuple[str, str]], assigned: dict[str, str], counts: tuple[int, ...]
     ) -> Iterable[str]:
         """How the files differ from the published set."""
         published = CATALOG[self.name].images
-        is_split_by_class = len(found) == len({class_name for _, class_name in found})
-        misplaced = misplaced_classes(self.name, found) if is_split_by_class else []
+        misplaced = [] if splits_share_classes(found) else misplaced_classes(self.name, found)
         if misplaced:
             used = "The published one" if assigned == published_splits(self.name) else "Theirs"
             yield (

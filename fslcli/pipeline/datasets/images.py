@@ -20,6 +20,7 @@ from fslcli.data.datasets.catalog import (
 from fslcli.data.datasets.download import DOWNLOADS, fetch
 from fslcli.data.datasets.items import Item, Layout
 from fslcli.data.datasets.layouts import recognise, signature
+from fslcli.data.datasets.splitting import splits_share_classes
 from fslcli.data.images.folders import Skipped, walk
 from fslcli.errors import UserError, unknown
 from fslcli.pipeline.run import REVISIONS, PathLike
@@ -184,9 +185,9 @@ def _read_layout(dataset: Dataset, root: Path | None) -> tuple[Layout, str]:
 def fixed_split_classes(dataset: Dataset) -> int:
     """How many classes the user's own data set has for --way all. No image is decoded."""
     found = {item[:2] for item in _read_layout(dataset, dataset.folder)[0].items()}
-    if len(classes := {name for _, name in found}) == len(found):
+    if not splits_share_classes(found):
         raise UserError(NO_PARTS)
-    return len(classes)
+    return len({name for _, name in found})
 
 
 def _embedded(name: str) -> list[Item]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fslcli.data.datasets.catalog import CATALOG, published_splits
+from fslcli.data.sampling.shares import ranks_in_class
 from fslcli.engine.split import LayerGroups, Split, SplitImages
 from fslcli.errors import UserError
 from fslcli.pipeline.request.class_names import names_in_block
@@ -152,9 +153,8 @@ class StandIn:
         split = self._split(episode.classes, episode.shot + episode.queries, groups)
         if episode.fixed_split:
             labels = split.labels
-            place = np.arange(len(labels)) - np.searchsorted(labels, labels)
             trained = np.maximum(episode.shot, (1 - QUERY_SHARE) * np.bincount(labels))
-            is_query = place >= trained[labels]
+            is_query = ranks_in_class(labels) >= trained[labels]
             split = replace(split, parts=is_query * SPLITS.index(episode.split))
         has_base = {"base", "base_classes"} & needs and "base" in self.shapes
         base = self._split("base", 2) if has_base else None

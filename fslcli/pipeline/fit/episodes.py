@@ -82,11 +82,8 @@ def run_episodes(
     # The episodes' own times also cover those that earlier or interrupted runs computed.
     seconds = round(float(store.read("seconds", count).sum()), 3)
     provenance = {**run.runtime().provenance(), "seconds": seconds}
-    if CONFIDENCE in names:
-        try:
-            store.read(CONFIDENCE, count)
-        except (KeyError, ValueError):
-            names.remove(CONFIDENCE)
+    if CONFIDENCE in names and not store.has(CONFIDENCE, count):
+        names.remove(CONFIDENCE)
     return {name: store.array(name, count) for name in names}, provenance
 
 

@@ -34,7 +34,6 @@ POOLED_NOTE = (
     "The training and test parts of {} are pooled, and episodes draw from both. "
     "--way all keeps them apart."
 )
-WITH_FAST_PRESET = "finetune", "lpft", "lpftfb", "labelhalluc", "felmi"
 
 
 def results_for(
@@ -42,7 +41,7 @@ def results_for(
 ) -> ResultsFile:
     """`labels` supplies the teachers, if it holds the ones that `config` asks for."""
     method, episode = config.method, config.settings.episode
-    if method.fine_tunes or method.needs_teacher:
+    if method.needs_pixels:
         require_images(features, config.name)
     teachers = Teachers.of(run, features, config, labels) if method.needs_teacher else None
     caveats = features.caveats
@@ -71,8 +70,8 @@ def results_for(
             more_inputs["labels"] = file = teachers.file()
             return load_evaluation(run, features, config, file), file.seconds
 
-        has_fast_preset = config.name in WITH_FAST_PRESET and config.preset != "fast"
-        shortcut = "--preset fast is many times quicker." if has_fast_preset else ""
+        could_be_quicker = method.has_fast_preset and config.preset != "fast"
+        shortcut = "--preset fast is many times quicker." if could_be_quicker else ""
         names = EPISODE_ARRAYS + [CONFIDENCE] * (method.scores != "choices")
         episodes, provenance = run_episodes(run, entry, scratch, config.name, names, load, shortcut)
         arrays: Arrays = {"classes": split.class_names, **episodes}

@@ -119,11 +119,8 @@ def _fit(
 
     assert config.classifier
     support, folds = features.split("novel"), config.classifier.folds
-    strangers = (
-        None
-        if (all_rejected := features.rejected.features) is None
-        else all_rejected[:MAX_REJECTED]
-    )
+    if (strangers := features.rejected.features) is not None:
+        strangers = strangers[:MAX_REJECTED]
     if len(support.class_names) == 1:
         return fit_one_class(support.features, originals, folds, patches, strangers), None
     learner, tasks = load_learner(run, features, config)

@@ -36,6 +36,10 @@ class Examples:
             self._surest[row.label] = sorted(best, reverse=True)[:EXAMPLES_PER_CLASS]
 
     @cached_property
+    def _cache(self) -> UserCache:
+        return UserCache()
+
+    @cached_property
     def _support(self) -> dict[str, list[str]]:
         """Each class's hashes. Those that cross-validation took for another class come last."""
         if not isinstance(self.file, ClassifierFile):
@@ -47,9 +51,8 @@ class Examples:
         return members
 
     def of_class(self, name: str) -> list[Example]:
-        cache = UserCache()
         places = (
-            (key, os.fsdecode(cache.get(f"path {key}") or b""))
+            (key, os.fsdecode(self._cache.get(f"path {key}") or b""))
             for key in self._support.get(name, ())
         )
         found = (

@@ -70,11 +70,8 @@ def run_for_few_images(run: Run, file: ClassifierFile, sources: Iterable[str]) -
     """On the CPU, if that will have finished these files and folders before torch reaches a GPU."""
     if (run.device, run.precision) != ("auto", "auto") or not file.has("graph"):
         return run
-    most = (
-        CORE_MEGABYTES
-        * compute_threads()
-        // max(MIN_MEGABYTES, file.network_file.path.stat().st_size // 10**6)
-    )
+    megabytes = max(MIN_MEGABYTES, file.network_file.path.stat().st_size // 10**6)
+    most = CORE_MEGABYTES * compute_threads() // megabytes
     images = (
         image
         for source in sources

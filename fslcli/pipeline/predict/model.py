@@ -122,11 +122,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<fslcli.Model of {self.file.path.name}: {len(self._classes)} classes>"
 
-    # The commands use the methods below. Their `images` come from `single_images`.
-
     def outputs(self, pixels: np.ndarray) -> Outputs:
-        """`pixels` is uint8 [image, side, side, 3]."""
+        """The arrays behind the predictions, for uint8 [image, side, side, 3]."""
         return self._scorer([Query(None, image) for image in pixels])
+
+    # The commands use the methods below. Their `images` come from `single_images`.
 
     def score(self, images: Iterable[Any], decision: Decision) -> Iterator[Scored]:
         """In order and in bounded memory."""

@@ -23,10 +23,10 @@ def unseen_images(
 
     A copy under another label than the classifier learned cannot flatter it, and is tested.
     """
-    if not isinstance(model.file, ClassifierFile) or not model.file.support.hashes:
+    support = model.file.support if isinstance(model.file, ClassifierFile) else None
+    if not (support and (trained := set(support.hashes))):
         name = as_text(model.file.path.name)
         return images, [f"{name} does not record its support images, so none are left out."]
-    support, trained = model.file.support, set(model.file.support.hashes)
     others = [
         image for image, content in zip(images, hashes, strict=True) if content not in trained
     ]

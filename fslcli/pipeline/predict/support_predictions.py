@@ -18,21 +18,12 @@ from fslcli.store.kinds import ClassifierFile
 
 def held_out_predictions(file: ClassifierFile) -> Iterator[Prediction]:
     """For each support image, under its stored name. One that was not tested has only `truth`."""
-    classes, support, local, rule = (
-        file.class_names,
-        file.support,
-        LocalEvidence.of(file.head),
-        file.rule,
-    )
+    classes, support, rule = file.class_names, file.support, file.rule
+    local = LocalEvidence.of(file.head)
     probabilities, patches, hashes = support.held_out_probabilities, support.patches, support.hashes
     all_classes, nowhere = Decision(len(classes)), np.full((len(classes) + 1, 2), np.nan)
-    rows = zip(
-        support.names,
-        support.labels,
-        support.held_out,
-        support.held_out_scores.tolist(),
-        strict=True,
-    )
+    scores = support.held_out_scores.tolist()
+    rows = zip(support.names, support.labels, support.held_out, scores, strict=True)
     for row, (name, truth, guess, (probability, own, familiarity)) in enumerate(rows):
         if guess < 0:
             yield Prediction(name, truth=classes[truth])

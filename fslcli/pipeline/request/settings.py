@@ -84,8 +84,6 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
         return Config(name, method, settings, input_toml=inputs.settings_toml(), preset=preset)
 
     earlier = _earlier_choices(inputs, name, method, preset)
-    if inputs.support and (edited := inputs.support.classifier):  # It holds for any method.
-        earlier["max_error"] = edited.settings.get("max_error", 1)
     given = earlier | given
     for_classifier = {
         key: given.pop(key) for key in ClassifierSettings.model_fields if key in given
@@ -105,13 +103,16 @@ def resolve_method(inputs: Inputs, name: Any, preset: str | None, overrides: Ove
             f"A classifier file holds a linear head, and {name} gives none. It runs only on "
             "episodes, as in `fsl benchmark --dataset FOLDER`."
         )
-    defaults = {"folds": 2 if method.fine_tunes else 5, "patches": name == "auto"}
-    classifier = build(ClassifierSettings, defaults, for_classifier)
+    classifier = build(ClassifierSettings, _classifier_defaults(name, method), for_classifier)
     if classifier.patches and method.needs_pixels:
         raise UserError(f"{name} trains on the photos themselves, and cannot use patches.")
     if inputs.support:
         classifier = classifier.model_copy(update={"recall": _recalls(inputs.support, classifier)})
     return Config(name, method, settings, classifier, True, inputs.settings_toml(), preset)
+
+
+def _classifier_defaults(name: str, method: Method) -> dict[str, Any]:
+    return {"folds": 2 if method.fine_tunes else 5, "patches": name == "auto"}
 
 
 def _recalls(table: SupportTable, settings: ClassifierSettings) -> tuple[tuple[str, float], ...]:
@@ -162,9 +163,11 @@ def default_method(inputs: Inputs) -> str:
 def _earlier_choices(inputs: Inputs, name: str, method: Method, preset: str) -> dict[str, Any]:
     """The settings of an edited classifier that were not defaults. Defaults follow its new size."""
     table = inputs.support
-    if not (table and table.classifier) or table.classifier.info.method != name:
+    if not (table and table.classifier):
         return {}
     stored: dict[str, Any] = table.classifier.settings | {"recall": []}  # See `_recalls`.
+    if table.classifier.info.method != name:  # Only the chosen risks hold for another method.
+        return {"max_error": stored.get("max_error", 1)}
     if descriptions := stored.get("descriptions"):
         # They follow their classes, under the spelling that they were matched to.
         matched = matched_descriptions(descriptions, table.classifier.class_names)
@@ -173,9 +176,10 @@ def _earlier_choices(inputs: Inputs, name: str, method: Method, preset: str) -> 
     settings_class = method.settings_class()
     context = _context(inputs, stored["episode.way"], stored["episode.shot"], preset)
     defaults = values_of(build(settings_class, settings_class.defaults(context)))
+    defaults |= values_of(build(ClassifierSettings, _classifier_defaults(name, method)))
     return {
         key: stored[key]
-        for key, default in (defaults | values_of(ClassifierSettings())).items()
+        for key, default in defaults.items()
         if stored.get(key, default) != default and not _is_shape(key)
     }
 
@@ -209,17 +213,13 @@ def _resolve(
     context = replace(context, has_even_queries=not episode.imbalance)
     settings = build(settings_class, settings_class.defaults(context), chosen, owner=name)
 
+    # A method without a teacher needs only the features behind the labels.
+    labels = inputs.labels if method.needs_teacher else None
     for key, value in values_of(settings).items():
         is_fixed = key.startswith(("episode.", "teacher.")) and key != "episode.count"
-        # A method without a teacher needs only the features behind the labels.
-        if (
-            inputs.labels
-            and method.needs_teacher
-            and is_fixed
-            and value != inherited.get(key, value)
-        ):
+        if labels and is_fixed and value != inherited.get(key, value):
             raise UserError(
-                f"{inputs.labels.path} was made with {key} = {inherited[key]}, not {value}. "
+                f"{labels.path} was made with {key} = {inherited[key]}, not {value}. "
                 "Give that setting to `fsl pseudolabel`, or start from the features."
             )
     return settings

@@ -66,15 +66,11 @@ class ImageFiles:
             yield from ((images, label) for label, images in support.items())
             return
         if isinstance(support, list | tuple) and len(support) == 2:
-            images, labels = (
-                support[0],
-                list(
-                    as_inputs(support[1])
-                    if not hasattr(support[1], "tolist")
-                    else np.ravel(support[1].tolist())
-                ),
+            images, given = support
+            labels = list(
+                np.ravel(given.tolist()) if hasattr(given, "tolist") else as_inputs(given)
             )
-            if all(map(_is_label, labels)) and not _is_pair(images, labels):
+            if all(map(_is_label, labels)) and not _is_pair(labels):
                 if len(paths := list(self._paths(images))) != len(labels):
                     raise UserError(
                         f"support has {len(paths):,} images and {len(labels):,} labels."
@@ -158,9 +154,9 @@ def _is_label(value: Any) -> bool:
     return isinstance(value, str | Integral | np.bool_)
 
 
-def _is_pair(first: Any, second: list[Any]) -> bool:
-    """Two pairs of a path and a label look like two images with two labels."""
-    return len(second) == 2 and is_path(second[0]) and Path(second[0]).is_file()
+def _is_pair(items: list[Any]) -> bool:
+    """Whether these are a file and its label. Two such pairs look like (images, labels)."""
+    return len(items) == 2 and is_path(items[0]) and Path(items[0]).is_file()
 
 
 def _as_label(value: Any) -> str:

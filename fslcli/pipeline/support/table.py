@@ -101,11 +101,8 @@ class SupportTable:
         print_notes(class_lines(f"Training on {where}", sizes))
         if count := len(self.rejected.hashes):
             print_notes([f"Remembering {counted(count, 'photo')} of no class, for --reject."])
-        self.name = (
-            as_text(Path(sources[0]).resolve().stem)
-            if any(map(is_path, sources[:1]))
-            else "support"
-        )
+        is_named = bool(sources) and is_path(sources[0])
+        self.name = as_text(Path(sources[0]).resolve().stem) if is_named else "support"
 
     def _load(self, classifier: ClassifierFile) -> None:
         classifier.require_intact()

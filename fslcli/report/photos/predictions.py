@@ -189,11 +189,8 @@ class Tally:
         elif self.confusions:
             yield from quality.summary_lines(quality.accuracy_of(self.confusions), title)
         if self.unsure:
-            sure = (
-                sum(count for (_, label), count in self.confusions.items() if label in self.classes)
-                - self.unsure
-            )
-            wrong = self.sure_and_wrong
+            labelled = (n for (_, label), n in self.confusions.items() if label in self.classes)
+            sure, wrong = sum(labelled) - self.unsure, self.sure_and_wrong
             yield f"Unsure: {self.unsure:,}. Wrong among the {sure:,} sure labels: {wrong:,}."
         if strangers := len(self.familiarities) - self.confusions.total():
             yield (

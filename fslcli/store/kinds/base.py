@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import ValidationError
 
@@ -12,13 +12,7 @@ from fslcli.methods import METHODS
 from fslcli.settings.base import Settings, implied_values
 from fslcli.settings.methods import MethodSettings
 from fslcli.store.file import File
-from fslcli.store.info import (
-    Info,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from fslcli.store.info import Info
 
 InfoT = TypeVar("InfoT", bound=Info)
 T = TypeVar("T")

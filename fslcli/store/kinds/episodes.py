@@ -1,7 +1,5 @@
 """Labels and results files, which have a row for each episode."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from fslcli.errors import UserError
@@ -10,15 +8,8 @@ from fslcli.settings.episodes import PADDING, EpisodeSettings, episode_values
 from fslcli.settings.methods import LabelSettings, MethodSettings
 from fslcli.store.file import File
 from fslcli.store.hdf5 import in_blocks
-from fslcli.store.info import (
-    BackboneInfo,
-    LabelsInfo,
-    ResultsInfo,
-)
+from fslcli.store.info import BackboneInfo, LabelsInfo, ResultsInfo
 from fslcli.store.kinds.base import InfoT, Stored, TypedFile, method_settings, optional
-
-if TYPE_CHECKING:
-    pass
 
 
 def unpadded(values: np.ndarray) -> np.ndarray:

@@ -16,10 +16,7 @@ from fslcli.settings.base import Settings
 from fslcli.settings.images import BackboneSpec
 from fslcli.settings.pretraining import MODELS
 from fslcli.store.file import File
-from fslcli.store.info import (
-    BackboneInfo,
-    ClassifierInfo,
-)
+from fslcli.store.info import BackboneInfo, ClassifierInfo
 from fslcli.store.kinds.base import Group, InfoT, Stored, TypedFile, method_settings, optional
 from fslcli.store.writing import Arrays
 
@@ -31,7 +28,6 @@ if TYPE_CHECKING:
 
 
 NETWORK_GROUPS = ("weights", "text")
-HASH_BYTES = 256
 
 
 class NetworkFile(TypedFile[InfoT]):
@@ -136,6 +132,8 @@ class KeptImages(Group):
         """The rows of photos that came through release 1.1.0 or earlier are 0."""
         if self.file.has(name := f"{self.name}/perceptual_hashes"):
             return self.file.read(name)
+        from fslcli.engine.classifier.perceptual_hash import HASH_BYTES  # It imports SciPy.
+
         return np.zeros((len(self.hashes or self.names), HASH_BYTES), np.uint8)
 
     @property

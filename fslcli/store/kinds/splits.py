@@ -1,7 +1,7 @@
 """Images and features files, whose rows come in splits."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,17 +9,9 @@ from fslcli.errors import UserError
 from fslcli.settings.images import SPLITS
 from fslcli.store.file import File
 from fslcli.store.hdf5 import in_blocks
-from fslcli.store.info import (
-    BackboneInfo,
-    FeaturesInfo,
-    ImagesInfo,
-)
+from fslcli.store.info import BackboneInfo, FeaturesInfo, ImagesInfo
 from fslcli.store.kinds.base import Group, Stored, TypedFile, optional
 from fslcli.store.kinds.networks import KeptImages
-
-if TYPE_CHECKING:
-    pass
-
 
 OVERLAP_CAVEAT = "overlap allowed"
 
