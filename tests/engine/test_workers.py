@@ -12,7 +12,7 @@ from fslcli.engine.task_builder import TaskBuilder
 from fslcli.methods import METHODS
 from fslcli.methods.lpftfb import Lpftfb
 from fslcli.runtime.threads import run_in_parallel
-from tests.fine_tuning import SPEC
+from tests.fine_tuning import CACHED_STUDENT, SPEC
 from tests.synthetic import CPU, method_settings, random_encoder, random_images
 
 SHORT = {
@@ -37,7 +37,8 @@ def evaluation(name, preset="paper", **method_changes):
     encoder, images = random_encoder(**SPEC | {"dropout": True}), random_images(60, 16)
     features = encoder.embed(torch.from_numpy(images)).numpy()
     split = Split(features, np.arange(60) % 3, list("abc"), SplitImages(images))
-    settings = method_settings(name, 3, 2, 16, preset, **SHORT[name])
+    cached = CACHED_STUDENT if (name, preset) == ("felmi", "fast") else {}
+    settings = method_settings(name, 3, 2, 16, preset, **SHORT[name] | cached)
     learner = Learner(replace(METHODS[name], **method_changes), settings, lambda: encoder)
     return Recording(learner, TaskBuilder(split, split, 0, CPU.device))
 

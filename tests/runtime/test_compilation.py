@@ -16,6 +16,7 @@ from fslcli.models.encoder import Encoder
 from fslcli.runtime.device import choose_runtime
 from fslcli.runtime.train_step import MIN_STEPS_TO_COMPILE, MIN_STEPS_TO_SEARCH, TrainStep
 from tests.conftest import quick
+from tests.fine_tuning import CACHED_STUDENT
 from tests.mock_gpu import MockGpu
 from tests.synthetic import CPU, image_task, method_settings, random_encoder
 
@@ -45,6 +46,7 @@ def tuned_scores(runtime, method, preset, name):
     else:
         encoder = random_encoder(runtime, name=name, width=0.05, size=16)
     changes = quick(method) | ({"ft.batch": 5} if method in ("lpftfb", "lora") else {})
+    changes |= CACHED_STUDENT if method == "labelhalluc" else {}
     learner = Learner(
         METHODS[method], method_settings(method, 5, 2, 16, preset, **changes), lambda: encoder
     )

@@ -51,3 +51,13 @@ def test_fast_labels_piped_on_give_the_fast_method(lab, fsl):
         for source in (labels, lab.features)
     )
     assert piped == direct
+
+
+@pytest.mark.parametrize("preset", ["paper", "fast"])
+@pytest.mark.parametrize("is_small", [True, False])
+@pytest.mark.parametrize("is_support", [True, False])
+def test_felmi_mixes_each_batch_unless_that_has_few_base_images(preset, is_small, is_support):
+    model = METHODS["felmi"].settings_class()
+    context = Context("", "", 32, 5, 5, preset, is_support=is_support, is_small_network=is_small)
+    settings = build(model, model.defaults(context))
+    assert (settings.mixup.features == "batch") == (settings.student.base_batch > 16)
