@@ -103,7 +103,7 @@ def choose_mixes(task: Task, repeated: np.ndarray, logits: Tensor, settings: Mix
     labels = torch.cat([task.one_hot[copies], logits[anchors].softmax(1)])
 
     pairs = draw_pairs(task.classes[repeated], anchor_count, settings, random)
-    shares = _share_table(*map(task.tensor, pairs), len(features))
+    shares = _share_table(task.tensor(pairs.rows), task.tensor(pairs.shares), len(features))
     if settings.hard:
         chosen = _hardest(task.teacher((shares @ features)[None])[0], settings.count)
     else:
