@@ -33,12 +33,11 @@ from fslcli.runtime.device import Runtime
 from fslcli.runtime.threads import run_in_parallel
 from fslcli.settings.pretraining import resolve_pretraining
 from fslcli.store.file import File
+from tests.fine_tuning import CACHED_STUDENT
 from tests.synthetic import CPU, image_task, method_settings, random_encoder, random_images
 
 # Dropout is drawn on the device, and so differs between devices.
 SPEC = {"name": "resnet12", "width": 0.125, "size": 16, "dropout": False}
-CACHED = {"cache": True, "frozen_share": 0.5}
-"""A student whose frozen layers' activations are cached, as on large networks."""
 MIXUP_BYTES = 44 * 2**30
 """The GPU memory below which `s2m2`'s mixup phase is checked with a smaller batch."""
 
@@ -132,7 +131,9 @@ def fine_tuning(
     short = {"lp": {"epochs": 5}, "ft": {"epochs": 2}}
     if METHODS[method].needs_teacher:
         student = {"steps": 5, "base_batch": 16, "support_batch": 10, "lr": 0.002, "decay": True}
-        short = {"student": student | (CACHED | {"lr": 1e-4} if preset == "fast" else {})}
+        short = {"student": student}
+        if preset == "fast":
+            short |= CACHED_STUDENT | {"student.lr": 1e-4}
     spec = SPEC | {"dropout": dropout}
     encoder = _random_timm_encoder(runtime, timm) if timm else random_encoder(runtime, **spec)
     settings = method_settings(method, 5, 2, 16, preset, **short)
@@ -148,8 +149,8 @@ def on_streams(runtime: Runtime) -> Tensor:
     images = random_images(100, 16)
     features = encoder.embed(torch.from_numpy(images)).cpu().numpy()
     split = Split(features, np.arange(100) % 5, list("abcde"), SplitImages(images))
-    student = CACHED | {"steps": 8, "optimizer": "sgd", "lr": 0.002}
-    settings = method_settings("felmi", 5, 2, 16, "fast", student=student)
+    student = {"steps": 8, "optimizer": "sgd", "lr": 0.002}
+    settings = method_settings("felmi", 5, 2, 16, "fast", student=student, **CACHED_STUDENT)
     scores = {}
 
     class Recording(Evaluation):

@@ -9,6 +9,7 @@ from tests.synthetic import method_settings
 SPEC = {"name": "resnet12", "width": 0.125, "size": 16, "dropout": False}
 SMALL = {"student": {"steps": 3, "base_batch": 6, "support_batch": 12}}
 CACHED_STUDENT = {"student.cache": True, "student.frozen_share": 0.5}
+"""A student whose frozen layers' activations are cached, as on large networks."""
 
 
 def tuner_for(method, encoder, **overrides):

@@ -483,9 +483,9 @@ class FelmiSettings(HallucinationSettings):
         defaults = super().defaults(context) | _threshold(context.way)
         if context.preset != "fast":
             return defaults | {"student.support_weight": beta, "mixup": mixup}
-        mixup["anchors"] = 4
+        mixup["anchors"] = 2 if context.is_small_network and context.is_support else 4
         if context.is_small_network:
-            mixup |= {"weight": 1.0, "anchors": 2 if context.is_support else 4}
+            mixup["weight"] = 1.0
         # These schedules have too few base images in a batch to find good anchors there.
         if defaults["student"].get("cache"):
             mixup["features"] = "live"
